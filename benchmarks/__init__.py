@@ -1,0 +1,1 @@
+"""Side-by-side timings of lit_moe and its peers. Run them with `make bench`."""
