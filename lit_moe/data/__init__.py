@@ -1,0 +1,17 @@
+"""Corpora, tokenizers, windows of tokens, and the data modules built from them."""
+
+from lit_moe.data.shakespeare import CorpusUnavailable, download
+from lit_moe.data.text import TextDataModule
+from lit_moe.data.tokenizer import CharTokenizer, HuggingFaceTokenizer, Tokenizer
+from lit_moe.data.windows import IGNORE, Batch
+
+__all__ = [
+    "IGNORE",
+    "Batch",
+    "CharTokenizer",
+    "CorpusUnavailable",
+    "HuggingFaceTokenizer",
+    "TextDataModule",
+    "Tokenizer",
+    "download",
+]
