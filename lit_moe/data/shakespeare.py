@@ -30,8 +30,8 @@ def download() -> Path:
     try:
         pooch.retrieve(url, SHA256, path.name, path.parent, downloader=pooch.HTTPDownloader(timeout=10))
     except (OSError, ValueError) as error:
-        # The errors of `requests` are OSErrors that hold a request; pooch's failed checksum is a bare ValueError.
-        if hasattr(error, "request"):
+        # The errors of `requests` are OSErrors that hold a response; pooch's failed checksum is a bare ValueError.
+        if hasattr(error, "response"):
             cause = type(error).__name__ if error.response is None else f"HTTP {error.response.status_code}"
         else:
             cause = f"cannot write to {path.parent}" if isinstance(error, OSError) else "wrong checksum"

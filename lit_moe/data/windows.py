@@ -58,6 +58,13 @@ class Loader:
         """Training batches that the run has used. Read inside a generator, it comes after a checkpoint is restored."""
         return self.trainer.global_step * self.accumulation if self.trainer else 0
 
+    def state_dict(self) -> dict[str, int]:
+        """Return nothing, since the trainer's step is the only state. Lightning warns on resume without this pair."""
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, int]) -> None:
+        """Restore nothing."""
+
 
 @dataclass(eq=False)
 class TrainingWindows(Loader):
