@@ -1,5 +1,6 @@
 """The data module for language modelling."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ def plain_sources(name: str, sources: Any) -> str | list[str]:
     return plain if several else plain[0]
 
 
-def check_integer(name: str, value: int, low: int, high: float = float("inf")) -> None:
+def check_integer(name: str, value: int, low: int, high: float = math.inf) -> None:
     """Refuse anything but a whole number in `[low, high]`."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise UserError(f"{name} must be a whole number; got {value!r}.")
@@ -112,10 +113,7 @@ class TextDataModule(LightningDataModule):
             self.tokenizer = tokenizer
         if self.seed is None:
             self.seed = global_seed()
-        if fitting:
-            streams = Loader(self.batch_size, self.trainer).global_batch if self.carry_state else 1
-            self._require(self.train_tokens, streams * self.seq_len + 1, "training")
-        self._require(self.val_tokens, 2, "validation")
+        self._check_length(fitting)
 
     def _load(self, tokenizer: Tokenizer | None, fitting: bool) -> None:
         # Scoring separate text with a known vocabulary works on a machine that lacks the training text.
@@ -139,17 +137,23 @@ class TextDataModule(LightningDataModule):
         self.corpus_hash = train.hash if train is val else digest(train.hash, val.hash)
         self._encoded_with = self.tokenizer
 
-    def _require(self, tokens: np.ndarray, needed: int, purpose: str) -> None:
-        if len(tokens) >= needed:
+    def _check_length(self, fitting: bool) -> None:
+        streams = Loader(self.batch_size, self.trainer).global_batch if self.carry_state else 1
+        needed = streams * self.seq_len + 1 if fitting else 0
+        if fitting and len(self.train_tokens) < needed:
+            problem = f"{self.corpus} is too short: training needs {needed:,} tokens and has {len(self.train_tokens):,}"
+            fix = f"Use more text, or a smaller seq_len{' or batch_size' if self.carry_state else ''}"
+        elif len(self.val_tokens) < 2:
+            source = self.val_corpus or self.corpus
+            problem = f"{source} is too short: validation needs 2 tokens and has {len(self.val_tokens)}"
+            fix = "Use more text"
+        else:
             return
-        training = purpose == "training"
-        source = self.corpus if training else self.val_corpus or self.corpus
-        message = f"{source} is too short: it gives {len(tokens):,} {purpose} tokens, and {needed:,} are needed"
-        if self.val_corpus is None:
-            total = -(-needed * 10 // 9) if training else 10 * needed - 9
-            message += f" ({total:,} in all, since the last 10% validates)"
-        smaller = "seq_len or batch_size" if self.carry_state else "seq_len"
-        raise UserError(f"{message}. Use more text{f', or a smaller {smaller}' if training else ''}.")
+        # Eleven is the shortest text whose last tenth holds two tokens.
+        total = (
+            "" if self.val_corpus else f" ({max(math.ceil(needed * 10 / 9), 11):,} in all, as the last 10% validates)"
+        )
+        raise UserError(f"{problem}{total}. {fix}.")
 
     def train_dataloader(self) -> TrainingWindows:
         self.setup("fit")

@@ -174,8 +174,7 @@ class HuggingFaceTokenizer(Tokenizer):
         rest = ""
         for chunk in chunks:
             text = rest + chunk
-            last_word = re.search(r"\s\S{1,1000}\s{0,1000}\Z", text[-2001:])
-            rest = last_word[0] if last_word else ""
+            rest = re.findall(r"\s?\S{0,250}\s{0,250}\Z", text[-501:])[0]
             yield self._encode(text.removesuffix(rest))
         yield self._encode(rest)
 
