@@ -9,38 +9,12 @@ import numpy as np
 from lightning import LightningDataModule
 
 from lit_moe.data.cache import digest
-from lit_moe.data.corpus import BUILT_IN, Corpus
+from lit_moe.data.corpus import Corpus
+from lit_moe.data.settings import absolute, check_integer, check_seed, global_seed, plain_sources
 from lit_moe.data.tokenizer import CharTokenizer, HuggingFaceTokenizer, Tokenizer
 from lit_moe.data.tokens import tokenize
 from lit_moe.data.windows import Loader, TrainingWindows, ValidationWindows
-from lit_moe.errors import UserError, check_range
-
-
-def absolute(path: str | os.PathLike[str]) -> str:
-    """Return a path that means the same from any working folder."""
-    return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
-
-
-def plain_sources(name: str, sources: Any) -> str | list[str]:
-    """Return a corpus argument as names and absolute paths."""
-    several = isinstance(sources, list | tuple)
-    items = sources if several else [sources]
-    if not items or not all(item and isinstance(item, str | os.PathLike) for item in items):
-        raise UserError(f"{name} must be {', '.join(BUILT_IN)}, a path or a list of paths; got {sources!r}.")
-    plain = [item if item in BUILT_IN else absolute(item) for item in items]
-    return plain if several else plain[0]
-
-
-def check_integer(name: str, value: int, low: int, high: float = math.inf) -> None:
-    """Refuse anything but a whole number in `[low, high]`."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise UserError(f"{name} must be a whole number; got {value!r}.")
-    check_range(name, value, low, high)
-
-
-def global_seed() -> int:
-    """Return the seed that `seed_everything` set, or 0."""
-    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+from lit_moe.errors import UserError
 
 
 class TextDataModule(LightningDataModule):
@@ -78,10 +52,6 @@ class TextDataModule(LightningDataModule):
         seed: int | None = None,
     ) -> None:
         super().__init__()
-        check_integer("seq_len", seq_len, 1)
-        check_integer("batch_size", batch_size, 1)
-        if seed is not None:
-            check_integer("seed", seed, 0, 2**64 - 1)
         if not tokenizer or not isinstance(tokenizer, str | os.PathLike):
             raise UserError(f"tokenizer must be char, a Hugging Face name or a tokenizer.json file; got {tokenizer!r}.")
         try:
@@ -90,9 +60,9 @@ class TextDataModule(LightningDataModule):
             raise UserError(f"encoding must name a text encoding, such as utf-8; got {encoding!r}.") from error
         self.corpus = plain_sources("corpus", corpus)
         self.val_corpus = None if val_corpus is None else plain_sources("val_corpus", val_corpus)
-        self.seq_len, self.batch_size, self.carry_state = int(seq_len), int(batch_size), bool(carry_state)
-        self.encoding = encoding
-        self.seed = None if seed is None else int(seed)
+        self.seq_len = check_integer("seq_len", seq_len, 1)
+        self.batch_size = check_integer("batch_size", batch_size, 1)
+        self.encoding, self.carry_state, self.seed = encoding, bool(carry_state), check_seed(seed)
         names = ("corpus", "val_corpus", "seq_len", "batch_size", "encoding", "carry_state", "seed")
         source = absolute(tokenizer) if Path(tokenizer).suffix == ".json" else str(tokenizer)
         self.save_hyperparameters({name: getattr(self, name) for name in names} | {"tokenizer": source}, logger=False)
