@@ -1,6 +1,5 @@
 """Associative retrieval (Schlag, Irie and Schmidhuber, 2021): see key-value pairs, then recall each key's value."""
 
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -60,6 +59,19 @@ class TrainingPairs(Loader):
             yield draw(index, self.seed, self.n_keys, length, self.repeats)
 
 
+@dataclass(eq=False)
+class ValidationPairs:
+    """One batch, the same on every rank. Lightning would take a plain list for several loaders."""
+
+    batch: Pairs
+
+    def __len__(self) -> int:
+        return 1
+
+    def __iter__(self) -> Iterator[Pairs]:
+        yield self.batch
+
+
 class RetrievalDataModule(LightningDataModule):
     """Random key-value pairs to memorise.
 
@@ -67,11 +79,12 @@ class RetrievalDataModule(LightningDataModule):
         task: capacity gives every key once. update trains on twice as many pairs, drawn with repeats, so that values
             must be overwritten; like the authors' code, it validates on n_keys pairs.
         n_keys: The number of keys, and of values.
-        batch_size: Sequences in a batch, per device. Every key of a sequence is queried.
+        batch_size: Sequences in a batch, per device. Every key of each is queried, so few are needed: the paper
+            queries one key in each of 32.
         seed: Sets the sequences. By default, the run's seed.
     """
 
-    def __init__(self, task: str = "capacity", n_keys: int = 20, batch_size: int = 32, seed: int | None = None) -> None:
+    def __init__(self, task: str = "capacity", n_keys: int = 20, batch_size: int = 2, seed: int | None = None) -> None:
         super().__init__()
         check_choice("task", task, ("capacity", "update"))
         self.n_keys = check_integer("n_keys", n_keys, 1)
@@ -84,10 +97,8 @@ class RetrievalDataModule(LightningDataModule):
     def train_dataloader(self) -> TrainingPairs:
         return TrainingPairs(self.batch_size, self.trainer, self.seed, self.n_keys, self.repeats)
 
-    def val_dataloader(self) -> deque[Pairs]:
-        """Return one batch, the same on every rank. Lightning would take a list for several loaders."""
-        pairs = draw(np.arange(VAL_SEQUENCES), self.seed, self.n_keys, self.n_keys, self.repeats)
-        return deque([pairs])
+    def val_dataloader(self) -> ValidationPairs:
+        return ValidationPairs(draw(np.arange(VAL_SEQUENCES), self.seed, self.n_keys, self.n_keys, self.repeats))
 
     def state_dict(self) -> dict[str, Any]:
         return {"seed": self.seed}

@@ -1,5 +1,6 @@
 """One memory trained on associative retrieval (Schlag, Irie and Schmidhuber, 2021, section 6.1)."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -111,6 +112,6 @@ class RetrievalModel(Module):
     def on_validation_epoch_end(self) -> None:
         self.record_validation({"val/loss": self._loss.item()})
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        self.build(len(checkpoint["state_dict"]["embedding"]))
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        self.build(len(state_dict["embedding"]))
+        return super().load_state_dict(state_dict, strict, assign)

@@ -1,0 +1,26 @@
+# How many key-value pairs a memory can hold: about as many as it has features.
+# Schlag, Irie and Schmidhuber, 2021 (arXiv 2102.11174). Try --data.n_keys 80 --model.feature_map elu.
+model:
+  class_path: RetrievalModel
+  init_args:
+    feature_map: dpfp
+    nu: 1
+    rule: sum
+data:
+  class_path: RetrievalDataModule
+  init_args:
+    task: capacity
+    n_keys: 20
+trainer:
+  precision: 32-true
+  gradient_clip_val: null
+  max_steps: 100000
+  val_check_interval: 100
+  callbacks:
+    # Stop at a loss of 0.001, or after 11 validations with no gain in the fourth decimal.
+    - class_path: lightning.pytorch.callbacks.EarlyStopping
+      init_args:
+        monitor: val/loss
+        stopping_threshold: 0.001
+        patience: 11
+        min_delta: 0.0001
