@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -29,8 +29,8 @@ def python_docs() -> Path:
 BUILT_IN = {"tiny_shakespeare": download, "python_docs": python_docs}
 
 
-def find_files(source: str) -> list[Path]:
-    """Return the file that `source` names, or every file under a folder, hidden ones aside, in order of name."""
+def find_files(source: str, held_out: Collection[Path] = ()) -> list[Path]:
+    """Return the file that `source` names, or a folder's files in order of name, less hidden and held-out ones."""
     if source in BUILT_IN:
         return [BUILT_IN[source]()]
     root = Path(source)
@@ -43,11 +43,12 @@ def find_files(source: str) -> list[Path]:
         raise error
 
     files = []
-    for parent, folders, names in os.walk(root, onerror=fail, followlinks=True):
+    for parent, folders, names in os.walk(root, onerror=fail):
         folders[:] = [name for name in folders if not name.startswith(".")]
         files += [Path(parent, name) for name in names if not name.startswith(".")]
-    # By parts, because Windows compares paths without case.
-    return sorted((file for file in files if file.is_file()), key=lambda file: file.parts)
+    skipped = {path.resolve() for path in held_out}
+    files = [file for file in files if file.is_file() and not (skipped and file.resolve() in skipped)]
+    return sorted(files, key=lambda file: file.parts)  # By parts, because Windows compares paths without case.
 
 
 def read_text(path: Path, encoding: str) -> Iterator[str]:
@@ -78,12 +79,15 @@ class Corpus:
         characters: The distinct characters, sorted.
     """
 
-    def __init__(self, sources: str | list[str], encoding: str) -> None:
+    def __init__(self, sources: str | list[str], encoding: str, held_out: "Corpus | None" = None) -> None:
+        skipped = [path for path, _ in held_out.files] if held_out else []
         sources = [sources] if isinstance(sources, str) else sources
         self.name = ", ".join(sources)
         try:
             self.files = [
-                (path, "utf-8" if source in BUILT_IN else encoding) for source in sources for path in find_files(source)
+                (path, "utf-8" if source in BUILT_IN else encoding)
+                for source in sources
+                for path in find_files(source, skipped)
             ]
         except OSError as error:
             raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error

@@ -78,7 +78,7 @@ class RetrievalDataModule(LightningDataModule):
     Args:
         task: capacity gives every key once. update trains on twice as many pairs, drawn with repeats, so that values
             must be overwritten; like the authors' code, it validates on n_keys pairs.
-        n_keys: The number of keys, and of values.
+        n_keys: The number of keys, and of values; at most 2,000, since memory grows with its square.
         batch_size: Sequences in a batch, per device. Every key of each is queried, so few are needed: the paper
             queries one key in each of 32.
         seed: Sets the sequences. By default, the run's seed.
@@ -87,7 +87,7 @@ class RetrievalDataModule(LightningDataModule):
     def __init__(self, task: str = "capacity", n_keys: int = 20, batch_size: int = 2, seed: int | None = None) -> None:
         super().__init__()
         check_choice("task", task, ("capacity", "update"))
-        self.n_keys = check_integer("n_keys", n_keys, 1)
+        self.n_keys = check_integer("n_keys", n_keys, 1, 2000)
         self.batch_size = check_integer("batch_size", batch_size, 1)
         self.repeats, seed = task == "update", check_seed(seed)
         self.seed = global_seed() if seed is None else seed

@@ -23,7 +23,8 @@ class TextDataModule(LightningDataModule):
     Args:
         corpus: tiny_shakespeare, python_docs, a text file, a folder of them, or a list of paths. The first 90% trains
             and the last 10% validates.
-        val_corpus: Separate text to validate on, all of it. The whole of the corpus then trains.
+        val_corpus: Separate text to validate on, all of it. The whole of the corpus then trains, less any of
+            these files that lie in its folder.
         seq_len: Tokens in a window.
         batch_size: Windows in a batch, per device.
         tokenizer: char, a Hugging Face name such as openai-community/gpt2, or a tokenizer.json file. A model that
@@ -88,9 +89,9 @@ class TextDataModule(LightningDataModule):
     def _load(self, tokenizer: Tokenizer | None, fitting: bool) -> None:
         # Scoring separate text with a known vocabulary works on a machine that lacks the training text.
         needs_corpus = fitting or tokenizer is None or self.val_corpus is None
-        sources = [self.corpus if needs_corpus else None, self.val_corpus]
-        corpora = [Corpus(source, self.encoding) for source in sources if source is not None]
-        train, val = corpora[0], corpora[-1]
+        train = val = Corpus(self.val_corpus or self.corpus, self.encoding)
+        if self.val_corpus and needs_corpus:
+            train = Corpus(self.corpus, self.encoding, held_out=val)
         if tokenizer is None and self.hparams["tokenizer"] == "char":
             tokenizer = CharTokenizer(train.characters + val.characters)
         self.tokenizer = tokenizer or HuggingFaceTokenizer.load(self.hparams["tokenizer"])

@@ -14,7 +14,7 @@ from lit_moe.data.shuffle import mix, shuffle
 
 IGNORE = -100
 ENDLESS = 10**12  # Never reached, and exact as a float, which Lightning turns it into.
-BLOCK = 256  # Batches whose places are worked out together.
+BLOCK = 4096  # Windows whose places are worked out together.
 
 
 class Batch(NamedTuple):
@@ -110,8 +110,9 @@ class TrainingWindows(Loader):
         windows = sliding_window_view(np.asarray(self.tokens), self.seq_len + 1)
         steps = range(self.batches_done, self.batches_done + len(self))
         per_stream = self.per_pass // self.streams
-        for first in range(0, len(steps), BLOCK):
-            block = steps[first : first + BLOCK]
+        size = max(BLOCK // self.batch_size, 1)
+        for first in range(0, len(steps), size):
+            block = steps[first : first + size]
             starts = self.starts(np.array(block)[:, None] * self.global_batch + self.rows)
             for step, start in zip(block, starts, strict=True):
                 rows = windows[start]

@@ -68,6 +68,11 @@ def test_separate_validation_text_is_scored_whole_and_joins_the_vocabulary(write
     assert data.tokenizer.decode(data.val_tokens) == "Zoo"
 
 
+def test_a_validation_file_inside_the_corpus_folder_does_not_train(write, text):
+    data = ready(write(text).parent, write("Zoo", "val.txt"))
+    assert data.tokenizer.decode(data.train_tokens) == text
+
+
 def test_every_tokenizer_is_scored_on_the_same_characters(write, text, gpt2):
     data = ready(write(text), tokenizer=write(gpt2.state()["definition"], "tokenizer.json"))
     assert data.train_tokens.tolist() == gpt2.encode(text[:900]).tolist()

@@ -77,9 +77,9 @@ def test_accumulated_halves_are_the_whole_batch():
 @pytest.mark.parametrize("carry_state", [False, True])
 def test_iteration_starts_at_the_step_that_holds_at_the_first_batch(carry_state):
     loader = training(carry_state=carry_state)
-    whole, batches = starts(loader, 2 * BLOCK), iter(loader)
+    whole, batches = starts(loader, BLOCK // 2), iter(loader)
     loader.trainer.global_step = 7
-    assert torch.equal(starts(batches, 2 * BLOCK - 7), whole[7:])
+    assert torch.equal(starts(batches, BLOCK // 2 - 7), whole[7:])
 
 
 def test_rows_follow_on_exactly_when_the_batch_says_so():
