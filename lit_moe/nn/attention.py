@@ -1,0 +1,70 @@
+"""Causal softmax attention over a sliding window, with a key-value cache."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lit_moe.errors import UserError
+from lit_moe.nn.mixer import Mixed
+
+
+class SoftmaxAttention(nn.Module):
+    """Multi-head attention in which a token sees itself and the `window - 1` before it.
+
+    The window is the length that the model was trained on, so longer text brings no distance that it has not met.
+
+    Args:
+        d_model: Width of the input and output.
+        n_heads: Number of heads.
+        window: Tokens in view. It can be changed at any time.
+        alibi: Subtract a multiple of the distance from each score (Press et al., 2022).
+    """
+
+    slopes: Tensor
+
+    def __init__(self, d_model: int, n_heads: int, window: int = 256, alibi: bool = True) -> None:
+        super().__init__()
+        if d_model % n_heads:
+            raise UserError(f"d_model ({d_model}) must be divisible by n_heads ({n_heads}).")
+        self.n_heads, self.window = n_heads, window
+        self.qkv = nn.Linear(d_model, 3 * d_model, bias=False)
+        self.out = nn.Linear(d_model, d_model, bias=False)
+        slopes = [[alibi * 2 ** (-8 * (head + 1) / n_heads)] for head in range(n_heads)]
+        self.register_buffer("slopes", torch.tensor(slopes), persistent=False)
+
+    def forward(self, x: Tensor, state: Tensor | None = None) -> Mixed:
+        """Mix `[batch, time, d_model]`. The state is the keys and values in view, `[batch, 2, heads, time, d_head]`."""
+        qkv = self.qkv(x).unflatten(-1, (3, self.n_heads, -1)).permute(2, 0, 3, 1, 4)
+        q, k, v = qkv.unbind()
+        cache = qkv[1:].transpose(0, 1)
+        if state is not None:
+            cache = torch.cat([state.to(cache.dtype), cache], dim=3)
+            k, v = cache.unbind(1)
+
+        # Blocks of queries keep time and memory linear in the length, and skip most of the masked future.
+        block = 128 if x.is_cpu else 1024
+        if x.shape[1] <= block:
+            y = self._attend(q, k, v)
+        else:
+            parts, end = [], k.shape[2] - q.shape[2]
+            for queries in q.split(block, dim=2):
+                start, end = max(0, end - self.window + 1), end + queries.shape[2]
+                parts.append(self._attend(queries, k[:, :, start:end], v[:, :, start:end]))
+            y = torch.cat(parts, dim=2)
+        return Mixed(self.out(y.transpose(1, 2).flatten(2)), cache[:, :, :, max(0, k.shape[2] - self.window + 1) :])
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        bias = self._bias(q.shape[2], k.shape[2]).to(q.dtype)
+        if q.is_cpu and q.dtype.itemsize == 2:
+            # The fused kernel's half-precision backward pass is several times slower than this on a CPU.
+            return ((q * q.shape[-1] ** -0.5) @ k.contiguous().mT).add_(bias).softmax(dim=-1) @ v
+        return F.scaled_dot_product_attention(q, k, v, bias[None])
+
+    def _bias(self, n_queries: int, n_keys: int) -> Tensor:
+        """Return what is added to the scores, `[heads, queries, keys]`; the last query is at the last key."""
+        ahead = torch.arange(1 - n_keys, n_queries, device=self.slopes.device)
+        by_distance = self.slopes * ahead
+        by_distance[:, n_keys:].fill_(-torch.inf)
+        if n_keys > self.window:
+            by_distance[:, : n_keys - self.window].fill_(-torch.inf)
+        return by_distance.unfold(1, n_keys, 1).flip(1).contiguous()
