@@ -84,7 +84,7 @@ class Corpus:
         sources = [sources] if isinstance(sources, str) else sources
         self.name = ", ".join(sources)
         try:
-            self.files = [
+            self.files: list[tuple[Path, str]] = [
                 (path, "utf-8" if source in BUILT_IN else encoding)
                 for source in sources
                 for path in find_files(source, skipped)
