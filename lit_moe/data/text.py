@@ -148,17 +148,21 @@ class TextDataModule(LightningDataModule):
         """Take up the saved order of windows when a fit resumes, refusing text or streams that have changed."""
         if not self.trainer or self.trainer.state.fn != "fit":
             return
-        if state_dict["corpus_hash"] != self.corpus_hash:
-            names = f"{self.corpus} or {self.val_corpus}" if self.val_corpus else self.corpus
-            raise UserError(
-                f"The corpus has changed: {names} is not the text that this checkpoint was trained with. "
-                "Restore that text to resume, or start a new run from the checkpoint's weights."
-            )
+        self.check_unchanged(state_dict)
         for name, value in self.state_dict()["streams"].items():
             if (saved := state_dict["streams"].get(name, value)) != value:
                 raise UserError(f"With carry_state, a resumed run must keep its {name} of {saved}; got {value}.")
         if self.hparams["seed"] is None:
             self.seed = state_dict["seed"]
+
+    def check_unchanged(self, state_dict: dict[str, Any] | None) -> None:
+        """After `setup`, refuse text other than that of a checkpoint's saved state, if it has one."""
+        if state_dict and state_dict["corpus_hash"] != self.corpus_hash:
+            names = f"{self.corpus} or {self.val_corpus}" if self.val_corpus else self.corpus
+            raise UserError(
+                f"The corpus has changed: {names} is not the text that this checkpoint was trained with. "
+                "Restore that text to resume, or start a new run from the checkpoint's weights."
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         # A memory map would be pickled with all its contents.

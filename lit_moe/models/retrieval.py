@@ -26,6 +26,7 @@ class RetrievalModel(Module):
     """
 
     kind = "RetrievalModel"
+    data_kind = "RetrievalDataModule"
 
     def __init__(
         self, feature_map: str = "dpfp", nu: int = 1, rule: str = "sum", d_key: int = 64, lr: float = 1e-3
@@ -92,7 +93,7 @@ class RetrievalModel(Module):
         if data is not None and hasattr(data, "n_keys"):
             self.build(data.n_keys)
         elif data is not None:
-            raise UserError(f"RetrievalModel needs a RetrievalDataModule; got {type(data).__name__}.")
+            raise UserError(f"{self.kind} needs a {self.data_kind}; got {type(data).__name__}.")
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), self.lr, fused=True)
