@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from lit_moe.errors import UserError, check_range
 
 EPS = 1e-6
-# Sums of products of two inputs this large still fit in float32.
-LIMIT = 1e15
+# Products of two inputs this large leave room in float32 for whatever they then multiply.
+LIMIT = 1e9
 
 
 def widen(x: Tensor) -> Tensor:
