@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lit_moe.errors import check_choice, check_range
 from lit_moe.ops.dispatch import plan
 from lit_moe.ops.dropout import dropout
+from lit_moe.ops.grouped import grouped_linear
 
 
 def swiglu(hidden: Tensor) -> Tensor:
@@ -76,11 +77,11 @@ class Experts(nn.Module):
             down.zero_()
 
     def forward(self, x: Tensor, expert: Tensor, slot: Tensor, pad: bool = False) -> Tensor:
-        """Return each token's output from each of its experts, `[tokens · top_k, d_model]`; arbitrary where dropped."""
+        """Return each token's output from each of its experts, `[tokens · top_k, d_model]`; zero where dropped."""
         return self.compute(x, expert, slot, self.up, self.down, pad)
 
     def compute(self, x: Tensor, expert: Tensor, slot: Tensor, up: Tensor, down: Tensor, pad: bool) -> Tensor:
         """Do `forward` with the given weights, which may be one rank's share."""
         layout = plan(expert, slot, up, x.dtype, pad)
-        hidden = self.activation(layout.linear(x.index_select(0, layout.source), up))
-        return layout.linear(dropout(hidden, self.dropout, self.training), down).index_select(0, layout.position)
+        hidden = self.activation(grouped_linear(layout.gather(x), up, layout.ends))
+        return layout.scatter(grouped_linear(dropout(hidden, self.dropout, self.training), down, layout.ends))

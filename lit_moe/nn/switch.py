@@ -83,16 +83,9 @@ class SwitchFeedForward(nn.Module):
         tokens = autocast(tokens)
         y = self.experts(tokens, routing.expert, routing.slot, overflow == "pad").unflatten(0, (-1, self.top_k))
         may_drop = overflow in ("drop", "reroute")
-        gate = self._gate(routing, may_drop).to(y.dtype).unsqueeze(-1)
-        if may_drop:
-            kept = (routing.expert >= 0).to(y.dtype).unsqueeze(-1)
-            y = (
-                (y * (gate * kept)).addcmul(tokens[:, None], gate * (1 - kept))
-                if self.pass_through
-                else y * (gate * kept)
-            )
-        else:
-            y = y * gate
+        if may_drop and self.pass_through:
+            y = y.addcmul(tokens[:, None], (routing.expert < 0).to(y.dtype).unsqueeze(-1))
+        y = y * self._gate(routing, may_drop).to(y.dtype).unsqueeze(-1)
         y = y.sum(dim=1) if self.top_k > 1 else y.squeeze(1)
         if self.shared is not None:
             y = y + self.shared(tokens)

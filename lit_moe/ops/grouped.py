@@ -8,18 +8,35 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor | None) -> Tensor:
     """Return `rows[start:end] @ weight[i].T` for each group i, in the rows' type.
 
     Args:
         rows: `[rows, d_in]`.
         weight: `[groups, d_out, d_in]`.
-        ends: The row after each group's last, `[groups]`. The last must be the number of rows.
+        ends: The row after each group's last, `[groups]`. The last must be the number of rows. None means
+            groups of equal size, which take one batched product.
     """
     aligned = weight.shape[1] % 8 == weight.shape[2] % 8 == 0
+    if ends is None:
+        return _BatchedLinear.apply(rows.unflatten(0, (len(weight), -1)), weight.to(rows.dtype)).flatten(0, 1)
     if rows.is_cuda and rows.dtype == torch.bfloat16 and aligned and len(rows):
         return F.grouped_mm(rows, weight.to(rows.dtype).mT, offs=ends.int())
     return _GroupedLinear.apply(rows, weight, ends)
+
+
+class _BatchedLinear(torch.autograd.Function):
+    """`rows @ weight.mT`. Autograd's own gradient for `weight` comes out transposed, and would have to be copied."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        return rows.bmm(weight.mT)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        rows, weight = ctx.saved_tensors
+        return grad.bmm(weight), grad.mT.bmm(rows)
 
 
 class _GroupedLinear(torch.autograd.Function):

@@ -29,12 +29,12 @@ class ShardedExperts(Experts):
         send, receive = torch.stack([sent, received]).view(2, n_ranks, held).sum(dim=-1).tolist()
 
         layout = arrange(expert, slot, sent, sum(send))
-        rows = _AllToAll.apply(x.index_select(0, layout.source), send, receive, self.group)
+        rows = _AllToAll.apply(layout.gather(x), send, receive, self.group)
         # The rows arrive by sender, and within that by expert.
         mine = torch.arange(held, device=x.device).repeat(n_ranks).repeat_interleave(received, output_size=len(rows))
         mine = mine[:, None]
         rows = self.compute(rows, mine, queue_position(mine, held), local(self.up), local(self.down), pad)
-        return _AllToAll.apply(rows, receive, send, self.group).index_select(0, layout.position)
+        return layout.scatter(_AllToAll.apply(rows, receive, send, self.group))
 
 
 class _AllToAll(torch.autograd.Function):
