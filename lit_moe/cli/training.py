@@ -105,6 +105,9 @@ class Run:
                 callbacks.RouteProbabilityHistogram(),
                 callbacks.ParameterCount(),
                 callbacks.Traffic(),
+                callbacks.LoadMap(),
+                callbacks.RouterViewLogger(),
+                callbacks.RouteHistory(self.folder),
             ]
             if self.command == "fit":
                 chosen.append(self.cli.config_init.samples)
