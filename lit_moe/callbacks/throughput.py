@@ -28,9 +28,11 @@ class Throughput(Callback):
             self._logged_seconds, self._tokens = self.seconds, 0
 
     def _pause(self, *_: Any) -> None:
+        if self._since is not None:
+            self.seconds += perf_counter() - self._since
         self._since = None
 
-    on_train_start = on_validation_start = on_save_checkpoint = _pause  # type: ignore[assignment]
+    on_train_end = on_exception = on_validation_start = on_save_checkpoint = _pause  # type: ignore[assignment]
 
     def state_dict(self) -> dict[str, Any]:
         return {"seconds": self.seconds}

@@ -22,7 +22,7 @@ from lit_moe.cli.wandb_logger import WandbRecord
 from lit_moe.errors import UserError
 from lit_moe.models import LanguageModel
 from lit_moe.models.checkpoint import AtomicCheckpointIO
-from lit_moe.parallel import check_strategy
+from lit_moe.parallel import check_strategy, private_rendezvous
 from lit_moe.terminal import printable
 
 
@@ -153,7 +153,8 @@ class Run:
             self._open()
         self.checkpoint = {}  # Windows cannot replace a file that is still mapped.
         try:
-            yield
+            with private_rendezvous(self.trainer):
+                yield
             exit_code = 0
         except Stopped:
             resume = ["lit-moe", "fit", "--ckpt_path", str(self.folder / "checkpoints" / "last.ckpt")]
