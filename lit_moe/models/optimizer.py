@@ -20,13 +20,13 @@ def orthogonalize(matrices: Tensor, steps: int = 5) -> Tensor:
 
     The coefficients are those of Muon (Jordan et al., 2024).
     """
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
-    x = (x / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-7)).contiguous()
+    x = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-7)
+    tall = x.shape[1] > x.shape[2]  # Work with the smaller Gram matrix, without copying a transpose.
     for _ in range(steps):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x.mT if tall else x
+        gram = x.mT @ x if tall else x @ x.mT
+        factor = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        x = torch.baddbmm(x, x, factor, beta=3.4445) if tall else torch.baddbmm(x, factor, x, beta=3.4445)
+    return x
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -142,7 +142,7 @@ class Optimizer(torch.optim.Optimizer):
             cut = len(shape) == 2 and is_sharded(alike[0])
             grads = [whole(parameter.grad) if cut else local(parameter.grad) for parameter in alike]
             batch = torch.stack([grad.to(self.dtype) for grad in grads])
-            updates = orthogonalize(batch.flatten(0, -3)).contiguous().view_as(batch).to(grads[0].dtype).unbind()
+            updates = orthogonalize(batch.flatten(0, -3), self.recipe.muon_steps).to(grads[0].dtype).view_as(batch)
             parts = [local(split_like(update, alike[0])) if cut else update for update in updates]
             scale = max(1, shape[-2] / shape[-1]) ** 0.5
             torch._foreach_add_([local(parameter) for parameter in alike], parts, alpha=-lr * scale)

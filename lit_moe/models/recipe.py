@@ -18,6 +18,7 @@ class Recipe:
         adam_lr_ratio: With muon, AdamW's learning rate as a multiple of lr.
         embedding_lr_ratio: With muon, the embedding's learning rate as a multiple of lr.
         momentum: Momentum of muon and sgd.
+        muon_steps: Newton-Schulz steps that make muon's update orthogonal.
         beta1: AdamW's decay of the mean gradient.
         beta2: AdamW's decay of the mean squared gradient.
         weight_decay: Decoupled weight decay of the blocks' matrices.
@@ -37,6 +38,7 @@ class Recipe:
     adam_lr_ratio: float = 0.5
     embedding_lr_ratio: float = 5.0
     momentum: float = 0.9
+    muon_steps: int = 5
     beta1: float = 0.9
     beta2: float = 0.95
     weight_decay: float = 0.0
@@ -54,6 +56,7 @@ class Recipe:
         check_choice("optimizer", self.optimizer, DEFAULT_RATES)
         check_choice("schedule", self.schedule, ("linear", "constant", "noam"))
         check_range("lr", self.peak_lr, 0)
+        check_range("muon_steps", self.muon_steps, 1, 100)
         for name in ("adam_lr_ratio", "embedding_lr_ratio", "weight_decay", "warmup_steps"):
             check_range(name, getattr(self, name), 0)
         for name in ("balance_loss_weight", "z_loss_weight"):

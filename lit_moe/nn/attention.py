@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from lit_moe.errors import UserError
 from lit_moe.nn.mixer import Mixed
+from lit_moe.ops.grouped import batched_linear
 
 
 class SoftmaxAttention(nn.Module):
@@ -35,6 +36,8 @@ class SoftmaxAttention(nn.Module):
     def forward(self, x: Tensor, state: Tensor | None = None) -> Mixed:
         """Mix `[batch, time, d_model]`. The state is the keys and values in view, `[batch, 2, heads, time, d_head]`."""
         qkv = self.qkv(x).unflatten(-1, (3, self.n_heads, -1)).permute(2, 0, 3, 1, 4)
+        if _by_products(qkv):
+            qkv = qkv.contiguous()
         q, k, v = qkv.unbind()
         cache = qkv[1:].transpose(0, 1)
         if state is not None:
@@ -55,10 +58,10 @@ class SoftmaxAttention(nn.Module):
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         bias = self._bias(q.shape[2], k.shape[2]).to(q.dtype)
-        if q.is_cpu and q.dtype.itemsize == 2:
-            # The fused kernel's half-precision backward pass is several times slower than this on a CPU.
-            return ((q * q.shape[-1] ** -0.5) @ k.contiguous().mT).add_(bias).softmax(dim=-1) @ v
-        return F.scaled_dot_product_attention(q, k, v, bias[None])
+        if not _by_products(q):
+            return F.scaled_dot_product_attention(q, k, v, bias[None])
+        scores = batched_linear(q.flatten(0, 1) * q.shape[-1] ** -0.5, k.flatten(0, 1))
+        return (scores.unflatten(0, q.shape[:2]) + bias).softmax(dim=-1) @ v
 
     def _bias(self, n_queries: int, n_keys: int) -> Tensor:
         """Return what is added to the scores, `[heads, queries, keys]`; the last query is at the last key."""
@@ -68,3 +71,8 @@ class SoftmaxAttention(nn.Module):
         if n_keys > self.window:
             by_distance[:, : n_keys - self.window].fill_(-torch.inf)
         return by_distance.unfold(1, n_keys, 1).flip(1).contiguous()
+
+
+def _by_products(x: Tensor) -> bool:
+    """Say whether plain products beat the fused kernel, whose half-precision backward pass is slow on a CPU."""
+    return x.is_cpu and x.dtype.itemsize == 2

@@ -1,5 +1,7 @@
 """A short causal convolution, which hands each token its last few neighbours."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +23,26 @@ class ShortConvolution(nn.Module):
         padded, weight = torch.cat([past, x], dim=1), self.weight.to(x.dtype)
         if time == 1:
             return Mixed((padded * weight).sum(dim=1, keepdim=True), padded[:, 1:])
-        y = x * weight[-1]
-        for start, tap in enumerate(weight[:-1]):
-            y = y.addcmul(padded[:, start : start + time], tap)
-        return Mixed(y, padded[:, time:])
+        return Mixed(_Convolve.apply(padded, weight), padded[:, time:])
+
+
+class _Convolve(torch.autograd.Function):
+    """Σᵢ weight[i] · padded[:, i : i + time]. Its backward pass makes half as many passes over memory as autograd's."""
+
+    @staticmethod
+    def forward(ctx: Any, padded: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(padded, weight)
+        time = padded.shape[1] - len(weight) + 1
+        y = padded[:, :time] * weight[0]
+        for i in range(1, len(weight)):
+            y.addcmul_(padded[:, i : i + time], weight[i])
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        padded, weight = ctx.saved_tensors
+        time, spread, taps = grad.shape[1], torch.zeros_like(padded), []
+        for i in range(len(weight)):
+            spread[:, i : i + time].addcmul_(grad, weight[i])
+            taps.append((grad * padded[:, i : i + time]).sum(dim=(0, 1)))
+        return spread, torch.stack(taps)

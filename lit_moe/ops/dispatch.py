@@ -72,11 +72,17 @@ def plan(expert: Tensor, slot: Tensor, weight: Tensor, dtype: torch.dtype, pad: 
     listed = sizes.tolist()
     if dtype != torch.float32:
         # In half precision every new shape compiles a kernel, which takes longer than the product.
-        listed = [-(-size // 16) * 16 for size in listed]
+        listed = [_round_up(size) for size in listed]
     padded, packed, calls = max(listed) * len(listed), sum(listed), len(listed) - listed.count(0)
     if pad or (padded - packed) * weight.shape[1:].numel() < (calls - 1) * CALL_COST.get(dtype, 0):
         return arrange(expert, slot, torch.full_like(sizes, max(listed)), padded)._replace(ends=None)
     return arrange(expert, slot, torch.tensor(listed), packed)
+
+
+def _round_up(size: int) -> int:
+    """Round up to a multiple of 16, or of about a sixteenth of the size if that is more."""
+    step = max(16, 1 << size.bit_length() >> 5)
+    return -(-size // step) * step
 
 
 def expert_sizes(expert: Tensor, n_experts: int) -> Tensor:

@@ -19,14 +19,19 @@ def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor | None) -> Tensor:
     """
     aligned = weight.shape[1] % 8 == weight.shape[2] % 8 == 0
     if ends is None:
-        return _BatchedLinear.apply(rows.unflatten(0, (len(weight), -1)), weight.to(rows.dtype)).flatten(0, 1)
+        return batched_linear(rows.unflatten(0, (len(weight), -1)), weight.to(rows.dtype)).flatten(0, 1)
     if rows.is_cuda and rows.dtype == torch.bfloat16 and aligned and len(rows):
         return F.grouped_mm(rows, weight.to(rows.dtype).mT, offs=ends.int())
     return _GroupedLinear.apply(rows, weight, ends)
 
 
+def batched_linear(rows: Tensor, weight: Tensor) -> Tensor:
+    """Return `rows @ weight.mT` for `[groups, rows, d_in]` and `[groups, d_out, d_in]`."""
+    return _BatchedLinear.apply(rows, weight)
+
+
 class _BatchedLinear(torch.autograd.Function):
-    """`rows @ weight.mT`. Autograd's own gradient for `weight` comes out transposed, and would have to be copied."""
+    """Autograd's own gradient for `weight` comes out transposed, and would have to be copied."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
