@@ -24,15 +24,16 @@ class ExpertLoad(RoutingCallback):
             {
                 f"router/layer_{layer}/{name}": number
                 for name in names
-                for layer, number in zip(model.arch.expert_layers, value[name].tolist(), strict=True)
+                for layer, number in zip(model.arch.expert_layers, value[name].reshape(-1).tolist(), strict=True)
             }
         )
 
     def report_usage(self, trainer: Trainer, model: Any, value: dict[str, Tensor]) -> None:
+        load = value["load"].reshape(-1, model.arch.n_experts)  # torchmetrics squeezes a lone value.
         model.record(
             {
                 f"router/layer_{layer}/load/expert_{expert}": share
-                for layer, shares in zip(model.arch.expert_layers, value["load"].tolist(), strict=True)
+                for layer, shares in zip(model.arch.expert_layers, load.tolist(), strict=True)
                 for expert, share in enumerate(shares)
             }
         )
