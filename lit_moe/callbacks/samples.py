@@ -29,6 +29,7 @@ class TextSamples(Callback):
     def on_validation_epoch_end(self, trainer: Trainer, model: Any) -> None:
         if isinstance(model, LanguageModel) and model.tokenizer and self.max_new_tokens and not trainer.sanity_checking:
             # Every rank writes the same sample: a sharded model needs them all for each token.
-            self.rows.append((trainer.global_step, model.generate(self.prompt, self.max_new_tokens, seed=0)))
+            text = model.generate(self.prompt, self.max_new_tokens, seed=0, compiled=False)
+            self.rows.append((trainer.global_step, text))
             rows = [list(row) for row in self.rows]
             record_media(trainer, lambda wandb: {"samples": wandb.Table(columns=["step", "text"], data=rows)})

@@ -22,7 +22,7 @@ def generate(args: list[str]) -> None:
     parser = Parser("generate")
     parser.add_argument("--ckpt_path", required=True, help="The checkpoint.")
     parser.add_argument("--prompt", default="", help="The text to continue.")
-    parser.add_argument("--max_new_tokens", type=int, default=500, help="Tokens to add (default: 500).")
+    parser.add_argument("--max_new_tokens", type=int, default=300, help="Tokens to add (default: 300).")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest token (default: 0.8).")
     parser.add_argument("--top_k", type=int, help="Choose among this many likeliest tokens.")
     parser.add_argument("--top_p", type=float, help="Choose among the likeliest tokens that add up to this.")
@@ -30,11 +30,9 @@ def generate(args: list[str]) -> None:
     parser.add_argument("--n_samples", type=int, default=1, help="Samples to make at once (default: 1).")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "mps"], help="Where to run (default: cpu).")
     options = vars(parser.parse_args(args))
-    model, device, n_samples = (
-        load_language_model(options.pop("ckpt_path")),
-        options.pop("device"),
-        options.pop("n_samples"),
-    )
+    model = load_language_model(options.pop("ckpt_path"))
+    device, n_samples = options.pop("device"), options.pop("n_samples")
+    options["compiled"] = options["max_new_tokens"] >= 500  # Below that, loading the loops costs more than they save.
     try:
         model.to(device)
     except (AssertionError, RuntimeError) as error:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from lit_moe.errors import check_range
-from lit_moe.nn import Transformer
+from lit_moe.nn import Transformer, decoder
 
 PROMPT_CHUNK = 1024  # A long prompt is read in pieces, so that memory does not grow with it.
+WORTH_COMPILING = 64  # Fewer tokens than this are done in torch sooner than numba is imported.
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,15 @@ class Sampler:
         top_k: Choose among this many most probable tokens.
         top_p: Choose among the fewest most probable tokens whose probabilities add up to this.
         seed: Makes the draws repeatable. Unset, they follow torch's global generator.
+        compiled: On a CPU, use compiled loops where they apply. They are several times faster, but take half a second
+            to load in each process, and some seconds to compile the first time.
     """
 
     temperature: float = 0.8
     top_k: int | None = None
     top_p: float | None = None
     seed: int | None = None
+    compiled: bool = True
 
     def __post_init__(self) -> None:
         check_range("temperature", self.temperature, 0)
@@ -52,8 +56,14 @@ class Sampler:
         """Yield `count` tokens for each row of `prompt`, `[batch, time]`, a `[batch, 1]` at a time, on the CPU."""
         generator = None if self.seed is None else torch.Generator().manual_seed(self.seed)
         device, state, tokens = net.head.weight.device, None, prompt
+        fast = self.compiled and count >= WORTH_COMPILING and decoder.applies(net, len(prompt))
+        decode = None
         for _ in range(count):
-            for chunk in tokens.to(device).split(PROMPT_CHUNK, dim=1):
-                logits, state, *_ = net(chunk, state)
-            tokens = self.draw(logits[:, -1].float().cpu(), generator)
+            if decode:
+                logits = decode(tokens)
+            else:
+                for chunk in tokens.to(device).split(PROMPT_CHUNK, dim=1):
+                    logits, state, *_ = net(chunk, state)
+                logits, decode = logits[:, -1].float().cpu(), fast and decoder.Decoder(net, state)
+            tokens = self.draw(logits, generator)
             yield tokens

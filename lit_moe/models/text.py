@@ -63,12 +63,13 @@ class TextModel(Module):
         top_p: float | None = None,
         seed: int | None = None,
         n_samples: int | None = None,
+        compiled: bool = True,
     ) -> Any:
         """Return `prompt` and its continuation as a string or, given `n_samples`, a list of that many.
 
         `lit_moe.models.Sampler` describes the other arguments.
         """
-        sampler = Sampler(temperature, top_k, top_p, seed)
+        sampler = Sampler(temperature, top_k, top_p, seed, compiled)
         rows = 1 if n_samples is None else n_samples
         steps = [torch.empty(max(rows, 0), 0).long(), *self._sample(prompt, max_new_tokens, sampler, rows)]
         samples = [prompt + self._vocabulary.decode(row) for row in torch.cat(steps, dim=1)]

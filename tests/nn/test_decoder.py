@@ -1,0 +1,48 @@
+import pytest
+import torch
+from helpers import transformer
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lit_moe.nn import decoder
+
+SETTINGS = st.fixed_dictionaries(
+    {
+        "activation": st.sampled_from(["relu", "gelu", "swiglu"]),
+        "conv_width": st.sampled_from([0, 1, 4]),
+        "n_experts": st.sampled_from([0, 1, 3]),
+        "expert_every": st.integers(1, 2),
+        "n_heads": st.sampled_from([1, 4]),
+    }
+)
+MIXERS = st.fixed_dictionaries({"alibi": st.booleans()}) | st.fixed_dictionaries(
+    {"mixer": st.just("fast_weights"), "nu": st.integers(1, 3), "head_norm": st.booleans()}
+)
+
+
+@given(SETTINGS, MIXERS, st.integers(1, 3), st.sampled_from([1, 5, 20]), st.sampled_from([1, 8]))
+@torch.no_grad()
+def test_the_compiled_loops_give_the_logits_of_the_torch_layers(settings, mixer, rows, prompt, window):
+    torch.manual_seed(0)
+    net, tokens = transformer(window=window, **settings, **mixer).eval(), torch.randint(11, (rows, 40))
+    for name, parameter in net.named_parameters():
+        if "norm" in name:
+            parameter.uniform_(0.5, 1.5)
+    assert decoder.applies(net, rows)
+    decode = decoder.Decoder(net, net(tokens[:, :prompt]).state)
+    logits = torch.stack([decode(token) for token in tokens[:, prompt:].split(1, dim=1)], dim=1)
+    torch.testing.assert_close(logits, net(tokens).logits[:, prompt:], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"top_k": 2}, {"shared_experts": 1}, {"bias_rate": 0.1}, {"mixer": "fast_weights", "rule": "gated_delta"}],
+)
+def test_a_setting_that_the_loops_lack_is_left_to_torch(settings):
+    assert not decoder.applies(transformer(**settings), 1)
+
+
+def test_a_hooked_model_is_left_to_torch():
+    net = transformer()
+    net.blocks[0].mixer.register_forward_hook(lambda *_: None)
+    assert not decoder.applies(net, 1)
