@@ -9,12 +9,15 @@ from lit_moe.nn.mixer import Mixed
 
 
 class ShortConvolution(nn.Module):
-    """A per-channel weighted sum of the last `width` tokens. It starts as the identity."""
+    """A per-channel weighted sum of the last `width` tokens. It starts as the identity plus noise.
+
+    The noise lets the layer after it tell the neighbours apart from the first step on.
+    """
 
     def __init__(self, d_model: int, width: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(width, d_model))
-        nn.init.ones_(self.weight[-1])
+        self.weight = nn.Parameter(0.3 * torch.randn(width, d_model))
+        self.weight.data[-1] += 1
 
     def forward(self, x: Tensor, state: Tensor | None = None) -> Mixed:
         """Mix `[batch, time, d_model]`. The state is the last `width - 1` inputs."""
