@@ -1,7 +1,6 @@
 import multiprocessing
 import subprocess
 import sys
-import threading
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lit_moe.errors import UserError
-from lit_moe.ops.fast_weights import DPFP, EluPlusOne, Favor, SiluL2, delta_rule, sum_rule, threads
+from lit_moe.ops.fast_weights import DPFP, EluPlusOne, Favor, SiluL2, delta_rule, sum_rule
 from lit_moe.ops.fast_weights.chunked import CHUNK
 
 FAST = ["chunked", "numba"]
@@ -221,24 +220,12 @@ def three_threads():
     torch.set_num_threads(before)
 
 
-def test_the_thread_count_does_not_change_the_result(three_threads):
-    inputs = draw("gated", DPFP())
+@pytest.mark.parametrize("heads", [1, 2, 3, 50])
+def test_the_thread_count_does_not_change_the_result(three_threads, heads):
+    inputs = draw("gated", DPFP(), batch=1, time=200, heads=heads)
     threaded = differentiate(inputs, DPFP(), "numba")
     torch.set_num_threads(1)
     torch.testing.assert_close(differentiate(inputs, DPFP(), "numba"), threaded, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("n", [1, 2, 3, 50])
-def test_work_is_shared_once_among_no_more_threads_than_torch_has(three_threads, n):
-    done = []
-    threads.share(lambda first, last: done.extend((i, threading.get_ident()) for i in range(first, last)), n)
-    assert sorted(i for i, _ in done) == list(range(n))
-    assert len({thread for _, thread in done}) <= 3
-
-
-def test_an_error_on_a_thread_reaches_the_caller(three_threads):
-    with pytest.raises(ZeroDivisionError):
-        threads.share(lambda first, last: 1 / (last - 6), 6)
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
@@ -262,7 +249,7 @@ x = torch.rand(1, 64, 4, 16)
 delta_rule(x, x, x, x[..., 0])
 assert "numba" not in sys.modules
 delta_rule(x, x, x.requires_grad_(), x[..., 0])
-stats = sys.modules["lit_moe.ops.fast_weights.kernel"].run_forward.stats
+stats = sys.modules["lit_moe.ops.fast_weights.kernel"].forward.stats
 assert stats.cache_hits and not stats.cache_misses
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -3,15 +3,18 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from lit_moe.errors import UserError
-from lit_moe.ops.fast_weights.threads import share
+from lit_moe.ops.fast_weights.threads import launch
 
 # Values are padded to a multiple of this: one cache line, and few widths to compile for.
 LANES = 16
+# Scratch arrays have room for a last whole block, and then a gap, so that two threads never share a cache line.
+SPARE = 2 * LANES
 
 
 def scan(
@@ -43,24 +46,36 @@ def _outputs(inputs: Sequence[Tensor], nu: int) -> tuple[Tensor, Tensor, Tensor]
 def _forward(inputs: Sequence[Tensor], nu: int) -> tuple[Tensor, Tensor, Tensor]:
     from lit_moe.ops.fast_weights import kernel
 
-    outputs = _outputs(inputs, nu)
-    _launch(kernel.forward, nu, inputs, outputs)
+    arrays, outputs = _arrays(*inputs), _outputs(inputs, nu)
+    parts, blocks, lists = _plan(arrays[0], arrays[2], nu)
+    launch(kernel.forward, parts, blocks, nu, arrays, _arrays(*outputs), lists)
     return outputs
 
 
 def _backward(inputs: Sequence[Tensor], nu: int, errors: Tensor, dy: Tensor, dfinal: Tensor) -> list[Tensor]:
     from lit_moe.ops.fast_weights import kernel
 
-    gradients = [torch.empty_like(x) for x in inputs]
-    _launch(kernel.backward, nu, inputs, (errors, dy.contiguous(), dfinal.contiguous()), gradients)
+    q, _, v, *_ = arrays = _arrays(*inputs)
+    upstream, gradients = _arrays(errors, dy.contiguous(), dfinal.contiguous()), [torch.empty_like(x) for x in inputs]
+    parts, blocks, lists = _plan(q, v, nu)
+    features = q.shape[3] * (2 * nu or 1)
+    matrix = dy.new_empty(parts, features, v.shape[3]).numpy()  # Unlike numpy, torch aligns to cache lines.
+    shares = np.zeros((parts, features + SPARE), v.dtype)
+    grads = np.empty((parts, q.shape[1] + 1, lists[0].shape[2]), v.dtype)  # For every key, and one query.
+    launch(kernel.backward, parts, blocks, nu, arrays, upstream, _arrays(*gradients), (*lists, matrix, shares, grads))
     return gradients
 
 
-def _launch(entry: Callable[..., None], nu: int, *groups: Sequence[Tensor]) -> None:
-    """Run one of the kernel's two functions over every head of every row."""
-    arrays = [tuple([x.numpy() for x in group]) for group in groups]
-    batch, _, heads, _ = arrays[0][0].shape
-    share(lambda first, last: entry(first, last, nu, *arrays), batch * heads)
+def _plan(q: np.ndarray, v: np.ndarray, nu: int) -> tuple[int, tuple[int, ...], tuple[np.ndarray, np.ndarray]]:
+    """Return the number of parts, the kernel's `blocks`, and each part's `rows` and `values` for a key and a query."""
+    batch, _, heads, d_key = q.shape
+    parts = min(torch.get_num_threads(), batch * heads)
+    shape = parts, 2, d_key * (nu or 1) + SPARE
+    return parts, (0,) * (v.shape[3] // LANES), (np.empty(shape, np.uint32), np.empty(shape, v.dtype))
+
+
+def _arrays(*tensors: Tensor) -> tuple[np.ndarray, ...]:
+    return tuple([x.numpy() for x in tensors])
 
 
 class _Scan(torch.autograd.Function):

@@ -7,14 +7,15 @@ With `nu` above 0 they are the quarter of DPFP that is not zero, made on the fly
 
 Arrays are laid out as in `reference.scan`, and an empty one stands for None. `blocks` is a tuple with an item
 for each `LANES` of the width: its length is part of its type, so the width is a constant to the compiler.
+numba's cache sees changes to this file alone: after one to what it imports, delete the `__pycache__` beside it.
 """
 
 import numpy as np
-import torch
 from numba import njit
 from numpy import uint64  # Unsigned indices skip the check for negative ones.
 
 from lit_moe.ops.fast_weights.feature_maps import EPS, LIMIT
+from lit_moe.ops.fast_weights.team import on_team
 from lit_moe.ops.fast_weights.vectors import (
     LANES,
     append,
@@ -37,26 +38,21 @@ entry = njit(**OPTIONS, nogil=True, cache=True)
 AHEAD = 4
 
 
-def forward(first, last, nu, inputs, outputs):
-    """Run the recurrence for a range of (row, head) pairs."""
-    q, _, v, *_ = inputs
-    run_forward(first, last, (0,) * (v.shape[3] // LANES), nu, inputs, outputs, lists(q, nu))
+@entry
+def forward(openmp, threads, job):
+    on_team(openmp, threads, forward_part, job)
 
 
-def backward(first, last, nu, inputs, upstream, gradients):
-    """Differentiate the recurrence for a range of (row, head) pairs."""
-    q, _, v, *_ = inputs
-    time, listed, features, width = q.shape[1], q.shape[3] * max(nu, 1), q.shape[3] * max(2 * nu, 1), v.shape[3]
-    # Unlike numpy, torch aligns its memory to cache lines.
-    matrix = torch.from_numpy(v).new_empty(features, width).numpy()
-    grads = np.empty((time, listed), v.dtype), np.empty(listed, v.dtype), np.zeros(features, v.dtype)
-    run_backward(first, last, (0,) * (width // LANES), nu, inputs, upstream, gradients, (matrix, *lists(q, nu), *grads))
+@entry
+def backward(openmp, threads, job):
+    on_team(openmp, threads, backward_part, job)
 
 
-def lists(q, nu):
-    """Allocate the `rows` and `values` of one key and one query."""
-    shape = 2, q.shape[3] * max(nu, 1) + LANES
-    return np.empty(shape, np.uint32), np.empty(shape, q.dtype)
+@helper
+def sequences(part, parts, v):
+    """Return one part of the (row, head) pairs, by their numbers."""
+    n = v.shape[0] * v.shape[2]
+    return range(n * part // parts, n * (part + 1) // parts)
 
 
 @helper
@@ -171,14 +167,14 @@ def fade(matrix, scale, log_decay, zero):
     return matrix.dtype.type(1)
 
 
-@entry
-def run_forward(first, last, blocks, nu, inputs, outputs, scratch):
+@helper
+def forward_part(part, blocks, nu, inputs, outputs, scratch):
     """Fill `outputs`. `errors` keeps each v − W φ(k) for the backward pass."""
     q, k, v, beta, log_decay, state = inputs
     y, final, errors = outputs
-    rows, values = scratch
+    rows, values = scratch[0][part], scratch[1][part]
     zero, one = zeros(v, blocks), v.dtype.type(1)
-    for sequence in range(first, last):
+    for sequence in sequences(part, len(scratch[0]), v):
         b, h = uint64(sequence // v.shape[2]), uint64(sequence % v.shape[2])
         matrix, scale = final[b, h], one
         assign(matrix, one, state[b, h], zero)
@@ -199,16 +195,17 @@ def run_forward(first, last, blocks, nu, inputs, outputs, scratch):
             assign(matrix, scale, matrix, zero)
 
 
-@entry
-def run_backward(first, last, blocks, nu, inputs, upstream, gradients, scratch):
+@helper
+def backward_part(part, blocks, nu, inputs, upstream, gradients, scratch):
     """Fill `gradients` in two sweeps, which neither keep past states nor undo writes (unstable with a decay)."""
     q, k, v, beta, log_decay, state = inputs
     errors, dy, dfinal = upstream
     dq, dk, dv, dbeta, dlog_decay, dstate = gradients
-    matrix, rows, values, key_grads, query_grads, shares = scratch
+    rows, values, matrix, shares = scratch[0][part], scratch[1][part], scratch[2][part], scratch[3][part]
+    key_grads, query_grads = scratch[4][part], scratch[4][part, -1]
     zero, one = zeros(v, blocks), v.dtype.type(1)
     erases = v.dtype.type(len(beta) > 0)
-    for sequence in range(first, last):
+    for sequence in sequences(part, len(scratch[0]), v):
         b, h = uint64(sequence // v.shape[2]), uint64(sequence % v.shape[2])
 
         # Backward in time, `scale · matrix` is the gradient of W. It gives those of the writes.
@@ -225,7 +222,7 @@ def run_backward(first, last, blocks, nu, inputs, upstream, gradients, scratch):
                 dbeta[b, t, h], strength = total(dwrite * error), beta[b, t, h]
             dvalue = strength * dwrite
             store(dv[b, t, h], dvalue)
-            for n in range(0, key_grads.shape[1], LANES):
+            for n in range(0, key[2], LANES):
                 put(key_grads[t], n, iota(v) * 0)
             match_and_write(matrix, key, scale * strength * error, key_grads[t], -erases / scale * dvalue)
             if len(log_decay):

@@ -1,41 +1,27 @@
-"""Run work that releases the GIL on torch's own threads."""
+"""Choose the threads that compiled code runs on."""
 
 import ctypes
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
 
 # After each operation torch's OpenMP threads spin for milliseconds, so threads of our own would have to fight them for
 # the cores. This entry point, which GNU's, LLVM's and Intel's runtimes all have, hands the work to them instead.
-_openmp = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_pid = os.getpid()
+_OPENMP = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value
+_PID = os.getpid()
 
 
-def share(work: Callable[[int, int], None], n: int) -> None:
-    """Call `work(first, last)` on ranges that cover `range(n)`, on `torch.get_num_threads()` threads at most."""
-    threads = torch.get_num_threads()
-    parts = min(threads, n)
-    if parts <= 1:
-        work(0, n)
-        return
-    ranges = iter([(n * i // parts, n * (i + 1) // parts) for i in range(parts)])
-    failures = []
-
-    def take(_: object) -> None:
-        try:
-            for first, last in ranges:
-                work(first, last)
-        except BaseException as failure:  # It cannot pass through C.
-            failures.append(failure)
-
+def launch(work: Callable[..., None], parts: int, *args: object) -> None:
+    """Do `parts` parts of compiled `work`, which calls `team.on_team`, on `torch.get_num_threads()` threads."""
+    threads, job = torch.get_num_threads(), (np.array([parts], np.intp), args)
+    if parts == 1:
+        work(0, 1, job)
     # OpenMP's threads do not survive a fork, and waiting for them would hang.
-    if _openmp and os.getpid() == _pid:
-        _openmp(_Task(take), None, threads, 0)
+    elif _OPENMP and os.getpid() == _PID:
+        work(_OPENMP, threads, job)
     else:
-        with ThreadPoolExecutor(parts) as pool:
-            pool.map(take, range(parts))
-    if failures:
-        raise failures[0]
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(lambda _: work(0, 1, job), range(parts)))

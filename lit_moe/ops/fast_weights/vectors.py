@@ -3,7 +3,6 @@
 
 Loops over one head are too short for LLVM to vectorise well, and would keep their sums in memory. Vectors take
 `+ - * /` and comparisons, with each other or with numbers. Arrays given to these functions are 1-D and contiguous.
-numba's cache does not see changes to this file: delete the `__pycache__` beside it after making one.
 """
 
 import operator
