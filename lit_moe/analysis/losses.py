@@ -55,7 +55,8 @@ def drops_by_position(probe: Probe, capacity_factor: float = 1.0) -> Analysis:
     index = {"layer": probe.model.arch.expert_layers, "position": range(expert.shape[2])}
     table = tidy(index, dropped=(expert < 0).float().mean(dim=(1, 3)))
     caption = f"At capacity factor {capacity_factor:g}. Slots go to the earliest positions, so the last ones pay."
-    return Analysis("Drops by position", caption, table, lines("position", "dropped", "layer"))
+    draw = lines("position", "dropped", "layer", xlabel="position in the window")
+    return Analysis("Drops by position", caption, table, draw)
 
 
 def ablation(probe: Probe) -> Analysis:
@@ -68,9 +69,12 @@ def ablation(probe: Probe) -> Analysis:
     arch, whole, increases = probe.model.arch, probe.losses(), []
     for switch, expert in product(probe.model.net.switches.values(), range(arch.n_experts)):
         with switch.experts.register_forward_hook(partial(silence, expert)):
-            increases.append((probe.losses() - whole).mean().item())
-    table = tidy({"layer": arch.expert_layers, "expert": range(arch.n_experts)}, loss_increase=increases)
-    caption = f"One expert at a time returns zero, on {whole.numel():,} tokens whose loss is {whole.mean():.3f}."
+            increases.append(torch.stack(torch.std_mean(probe.losses() - whole)))
+    deviation, mean = torch.stack(increases).T
+    index = {"layer": arch.expert_layers, "expert": range(arch.n_experts)}
+    table = tidy(index, loss_increase=mean, standard_error=deviation / whole.numel() ** 0.5)
+    caption = f"One expert at a time returns zero, on {whole.numel():,} tokens."
+    caption += f" A cell's standard error is about {table['standard_error'].mean():.4f}."
     return Analysis("Loss without each expert", caption, table, heat("expert", "layer", "loss_increase"))
 
 

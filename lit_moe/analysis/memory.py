@@ -32,14 +32,14 @@ def _mixer_inputs(model: LanguageModel, text: str) -> tuple[list[tuple[Any, Tens
 
 @torch.no_grad()
 def write_strength(model: LanguageModel, text: str) -> Analysis:
-    """`beta` for each layer, head and token: how much of what a key held its new value replaces."""
+    """`beta` for each layer, head and token: the step size of its write."""
     layers, names = _mixer_inputs(model, text)
     if model.arch.rule == "sum":
         raise UserError("The sum rule has no write strength: it adds every value in full.")
     beta = torch.stack([mixer.project(x).beta[0].T for mixer, x in layers]).cpu()
     table = tidy({"layer": range(len(beta)), "head": range(beta.shape[1]), "position": range(len(names))}, beta=beta)
     table["text"] = [names[position] for position in table["position"]]
-    caption = "At 1 a token replaces what its key held; at 0 it leaves the memory alone."
+    caption = "How hard each token pulls the memory towards its own value; at 0 it writes nothing."
     return Analysis("Write strength", caption, table, heat("position", "head", "beta", "layer", names, vmax=1))
 
 

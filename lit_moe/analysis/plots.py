@@ -31,7 +31,6 @@ AXES = {
     "seconds": "seconds of training",
     "share": "share of tokens",
     "loss": "loss (nats per token)",
-    "position": "position in the window",
     "probability": "probability of the first choice",
     "dropped": "share dropped",
     "loss_increase": "rise in loss (nats)",
@@ -92,15 +91,17 @@ def _label(column: str) -> str:
     return AXES.get(column, column.replace("_", " "))
 
 
-def _panels(figure: Figure, table: pd.DataFrame, x: str, y: str, panel: str | None, height: float) -> list[Any]:
+def _panels(figure: Figure, table: pd.DataFrame, x: str, y: str, panel: str | None, wide: bool = False) -> list[Any]:
     """Return an axes and its rows for each value of `panel`, and label the figure."""
     groups = list(table.groupby(panel, sort=False)) if panel else [(None, table)]
-    columns = min(len(groups), 2 if len(groups) <= 4 else 4)
+    columns = 1 if wide else min(len(groups), 2 if len(groups) <= 4 or y == "query" else 3)
     rows = -(-len(groups) // columns)
-    figure.set_figheight(max(3.2, 1 + height * rows / (1 if columns <= 2 else 1.4)))
+    height = 2.5 if y == "query" else 0.9 if wide and table[y].nunique() <= 8 else 1.3
+    figure.set_figheight(max(3.2, 1 + height * rows))
     grid = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).ravel()
-    for axes in grid[len(groups) :]:
-        axes.remove()
+    for index in range(len(groups), len(grid)):
+        grid[index].remove()
+        grid[index - columns].tick_params(labelbottom=True)
     for axes, (name, _) in zip(grid, groups, strict=False):
         axes.set(title=f"{panel} {name}") if panel else axes.set(xlabel=_label(x), ylabel=_label(y))
     if panel:
@@ -118,7 +119,7 @@ def lines(
         names = list(table[by].unique())
         colours = COLOURS if len(names) <= 8 else mpl.colormaps["viridis"](np.linspace(0, 0.95, len(names)))
         legend = {}
-        for axes, part in _panels(figure, table, x, y, panel, 1.4):
+        for axes, part in _panels(figure, table, x, y, panel):
             for name, rows in part.groupby(by, sort=False):
                 style = {"color": colours[names.index(name)], "marker": "o" if len(rows) < 20 else "", "ms": 3}
                 label = name if isinstance(name, str) else f"{by} {name}"
@@ -145,30 +146,33 @@ def heat(
         low, high = min(0, table[value].min()), table[value].abs().max()
         # Values of both signs get two hues, with white at zero.
         signed = {"cmap": "RdBu_r", "vmin": -high} if low < 0 else {"cmap": "Blues", "vmin": 0}
-        panels = _panels(figure, table, x, y, panel, 2.4 if y == "query" else 1.4)
+        panels = _panels(figure, table, x, y, panel, wide=bool(tokens) and y != "query")
         for axes, part in panels:
-            grid = part.pivot(index=y, columns=x, values=value).loc[part[y].unique(), part[x].unique()]
+            grid = part.pivot(index=y, columns=x, values=value)
             image = axes.imshow(grid, aspect="auto", interpolation="none", **signed | {"vmax": high or 1} | scale)
-            across = tokens or list(grid.columns)
-            room = 84 // axes.get_gridspec().ncols // max(len(str(name)) + isinstance(name, int) for name in across)
-            down = tokens if tokens and y == "query" else list(grid.index)
-            for axis, names, most in [(axes.xaxis, across, room), (axes.yaxis, down, 8 if panel else 16)]:
-                most = 24 if names is tokens and axis is axes.yaxis else max(most, 1)
-                step = 2 ** int(np.ceil(np.log2(max(1, len(names) / most))))
-                shown = range(len(names)) if names is tokens and step > 1 else names  # Every n-th letter says nothing.
-                step = max(step, -(-len(names) // 40) * 8) if shown is not names else step
-                axis.set_ticks(range(0, len(names), step), map(str, shown[::step]))
-            axes.tick_params(length=0)
+            _ticks(axes.xaxis, grid.columns, 3 if panel else 16, tokens)
+            _ticks(axes.yaxis, grid.index, 4 if panel else 16, tokens if y == "query" else None)
             axes.spines[:].set(visible=True, color="0.8")
             if not panel and grid.shape[0] <= 12 and grid.shape[1] <= 8:
                 for (row, column), number in np.ndenumerate(grid):
                     dark = sum(image.to_rgba(number)[:3]) < 1.5
                     axes.text(column, row, f"{number:.3f}", ha="center", va="center", color="w" if dark else "k")
-        figure.colorbar(image, ax=[axes for axes, _ in panels], label=_label(value), aspect=30).outline.set_visible(
-            False
-        )
+        shrink = min(1, 3.6 / figure.get_figheight())
+        figure.colorbar(image, ax=[axes for axes, _ in panels], label=_label(value), aspect=30, shrink=shrink)
 
     return draw
+
+
+def _ticks(axis: Any, values: pd.Index, most: int, tokens: list[str] | None) -> None:
+    """Label every token, if they fit; otherwise at most about `most` of the values."""
+    if tokens and len(tokens) <= 48:
+        upright = axis.axis_name == "x" and max(map(len, tokens)) > 2
+        axis.set_ticks(range(len(tokens)), tokens)
+        axis.set_tick_params(labelsize=7, labelrotation=90 * upright, label1On=True)
+    else:
+        step = 2 ** max(0, round(np.log2(len(values) / most)))
+        axis.set_ticks(range(0, len(values), step), map(str, values[::step]))
+    axis.set_tick_params(length=0)
 
 
 def bars(x: str, columns: list[str], label: str) -> Callable[..., None]:

@@ -35,7 +35,7 @@ def encode(model: LanguageModel, text: str, limit: float = np.inf) -> Tensor:
 
 def labels(model: Any, tokens: Tensor) -> list[str]:
     """Return each token's text, with white space and control characters made visible."""
-    visible = str.maketrans({" ": "·", "\n": "\\n", "\t": "\\t"})
+    visible = str.maketrans({" ": "·", "\n": "¶", "\t": "\\t"})
     return [printable(model.tokenizer.decode([token])).translate(visible) for token in tokens.tolist()]
 
 

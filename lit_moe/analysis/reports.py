@@ -72,7 +72,7 @@ class Section:
                 self._add_routing(probe)
         if model.arch.mixer == "fast_weights":
             self.add(
-                partial(memory.write_strength, model, text[:32]),
+                partial(memory.write_strength, model, text[:48]),
                 partial(memory.state_norm, model, text[:256]),
                 partial(memory.implicit_attention, model, text[:24], model.arch.n_layers - 1),
             )

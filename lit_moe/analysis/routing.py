@@ -27,9 +27,9 @@ def dead_experts(probe: Probe, threshold: float = 0.1) -> Analysis:
     dead = share < threshold / arch.n_experts
 
     def draw(figure: Figure, table: pd.DataFrame) -> None:
-        heat("expert", "layer", "share")(figure, table)
+        heat("expert", "layer", "share", vmax=max(share.max(), 2 / arch.n_experts))(figure, table)
         layer, expert = dead.nonzero().T
-        figure.axes[0].plot(expert, layer - 0.3, "kx", markersize=4)
+        figure.axes[0].plot(expert - 0.41 * (arch.n_experts <= 8), layer, "kx", markersize=4)
 
     table = tidy({"layer": arch.expert_layers, "expert": range(arch.n_experts)}, share=share, dead=dead)
     caption = f"{dead.sum()} of {dead.numel()} experts are dead (×): first choice for under {threshold:.0%} of an even"
@@ -49,7 +49,7 @@ def route_probabilities(probe: Probe, bins: int = 32) -> Analysis:
     return Analysis("How sure the routers are", caption, table, draw)
 
 
-def specialisation(probe: Probe, n_tokens: int = 30) -> Analysis:
+def specialisation(probe: Probe, n_tokens: int = 40) -> Analysis:
     """For the commonest tokens x, N(x → expert) / N(x), as in OLMoE (arXiv 2409.02060)."""
     choices, arch, inputs = _first_choices(probe).flatten(1), probe.model.arch, probe.inputs.flatten()
     seen, counts = inputs.unique(return_counts=True)
@@ -92,4 +92,5 @@ def traffic(probe: Probe, n_devices: int | None = None) -> Analysis:
     table = tidy({"source": range(n_devices), "target": range(n_devices)}, tokens=sent, share=sent / sent.sum())
     caption = f"{1 - sent.trace() / sent.sum():.0%} of routed tokens would leave their device, each as"
     caption += f" {arch.d_model} numbers out and as many back."
-    return Analysis(f"All-to-all traffic on {n_devices} devices", caption, table, heat("target", "source", "share"))
+    draw = heat("target", "source", "share", vmax=max(table["share"].max(), 2 / n_devices**2))
+    return Analysis(f"All-to-all traffic on {n_devices} devices", caption, table, draw)

@@ -17,7 +17,7 @@ from lit_moe.ops.routing import OVERFLOW_POLICIES
 MAX_CHARACTERS = 2000
 FACTORS = (0.5, 0.75, 1.0, 1.25, 1.5, 2.0)
 # Paul Tol's light scheme: safe for the colour-blind, and made to stand behind black text. It repeats past 8 experts.
-COLOURS = ("#77AADD", "#EE8866", "#EEDD88", "#44BB99", "#FFAABB", "#99DDFF", "#BBCC33", "#AAAA00")
+COLOURS = ("#77AADD", "#EE8866", "#EEDD88", "#44BB99", "#FFAABB", "#99DDFF", "#BBCC33", "#DDDDDD")
 NOTE = (
     "The text is one batch, and slots go by position. The scores are those of one evaluation pass: each layer is "
     "routed again from its own, so later layers do not see what an earlier one drops or moves here."
