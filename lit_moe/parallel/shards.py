@@ -23,6 +23,13 @@ def whole(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
+def all_rows(rows: Tensor) -> Tensor:
+    """Return every rank's plain `[rows, ...]`, one after the other. Every rank must call this, with the same shape."""
+    parts = [rows.new_empty(rows.shape) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, rows.contiguous())
+    return torch.cat(parts)
+
+
 def split_like(tensor: Tensor, model: Any) -> Tensor:
     """Split a tensor that every rank has in the way that `model` is split. It reads only this rank's part."""
     if not is_sharded(model):

@@ -1,7 +1,9 @@
 """The strategies that shard a model, and a check on Lightning's own."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -10,15 +12,17 @@ from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.optim import Optimizer
 
 from lit_moe.errors import UserError, check_range
 from lit_moe.nn import Architecture, Experts, Transformer
 from lit_moe.ops.precision import PRECISIONS
+from lit_moe.parallel.scheduling import claim_core
 from lit_moe.parallel.shards import first_row, is_sharded, local, whole
 
 USE_INSTEAD = "Use ddp, or one of the presets fsdp and expert_parallel (lit_moe.parallel.FullySharded, ExpertParallel)."
+NOT_SHARDABLE = "Sharding is for language models: use ddp."
 
 
 class Sharded(DDPStrategy):
@@ -30,21 +34,42 @@ class Sharded(DDPStrategy):
     """
 
     def __init__(self, start_method: Literal["popen", "spawn", "fork"] = "popen", timeout_seconds: int = 1800) -> None:
-        super().__init__(start_method=start_method, timeout=timedelta(seconds=timeout_seconds))
+        timeout = timedelta(seconds=timeout_seconds)
+        super().__init__(start_method=start_method, timeout=timeout, gradient_as_bucket_view=True)
+        self.timeout_seconds = timeout_seconds
+        self._release_core: Callable[[], None] | None = None
 
     def check(self, arch: Architecture, world_size: int) -> None:
         """Refuse a model that cannot be split this way."""
+        check_range("timeout_seconds", self.timeout_seconds, 1)
 
     def shard(self, net: Transformer) -> None:
         """Split the network in place. Experts that are still on the meta device are made a rank's share at a time."""
         raise NotImplementedError
 
+    def setup_environment(self) -> None:
+        if self.root_device.type == "cpu":
+            self._release_core = claim_core(self.local_rank, self.num_processes)
+        super().setup_environment()
+
     def setup(self, trainer: Trainer) -> None:
         assert self.model is not None
         sharded = [name for name, parameter in self.model.named_parameters() if is_sharded(parameter)]
+        if not sharded:
+            raise UserError(NOT_SHARDABLE)
+        self.model.sharded_as = _layout(self)  # type: ignore[assignment]
         nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self.model, sharded)
         trainer.validate_loop.inference_mode = False  # DTensors do not work under it.
         super().setup(trainer)
+
+    def teardown(self) -> None:
+        if self._release_core:
+            self._release_core()
+        if self._start_method != "popen":
+            # Next, Lightning sends the state dict home to the process that started the ranks, whose model is whole.
+            assert self.lightning_module is not None
+            self.lightning_module.register_state_dict_post_hook(lambda _, state, *__: state.update(self._gather(state)))
+        super().teardown()
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         return self._gather(super().lightning_module_state_dict())
@@ -66,6 +91,8 @@ class FullySharded(Sharded):
     def shard(self, net: Transformer) -> None:
         from torch.distributed.fsdp import fully_shard
 
+        # A block's router scores and state are views, but nothing writes to them.
+        warnings.filterwarnings("ignore", message=r"FSDP2-wrapped module \(FSDP(Block|Transformer)\) returned a view")
         mesh = init_device_mesh(self.root_device.type, (self.world_size,))
         for switch in net.switches.values():
             fully_shard(switch.experts, mesh=mesh)
@@ -96,7 +123,14 @@ class ExpertParallel(Sharded):
         """Ranks that share one copy of the experts."""
         return self.world_size if self._group_size is None else self._group_size
 
+    @cached_property
+    def mesh(self) -> DeviceMesh:
+        """The ranks, with each group in a row. Every rank must first ask for it at the same point."""
+        shape = self.world_size // self.group_size, self.group_size
+        return init_device_mesh(self.root_device.type, shape, mesh_dim_names=("replicas", "experts"))
+
     def check(self, arch: Architecture, world_size: int) -> None:
+        super().check(arch, world_size)
         check_range("group_size", self.group_size, 1, world_size)
         if not arch.n_experts:
             raise UserError("expert_parallel needs a model with experts: set n_experts, or use ddp or fsdp.")
@@ -113,8 +147,6 @@ class ExpertParallel(Sharded):
 
         from lit_moe.parallel.experts import ShardedExperts
 
-        shape = self.world_size // self.group_size, self.group_size
-        self.mesh = init_device_mesh(self.root_device.type, shape, mesh_dim_names=("replicas", "experts"))
         group = self.mesh["experts"]
         for switch in net.switches.values():
             blank = switch.experts.up.is_meta
@@ -150,14 +182,25 @@ def _initialize(experts: Experts) -> None:
     experts.initialize(local(experts.up), local(experts.down), first_row(experts.up))
 
 
-def check_strategy(trainer: Trainer, arch: Architecture) -> None:
-    """Refuse a strategy or precision that would train a different model than one device does."""
+def _layout(strategy: Any) -> tuple[type, int | None]:
+    return type(strategy), getattr(strategy, "group_size", None)
+
+
+def check_strategy(trainer: Trainer, arch: Architecture | None = None) -> None:
+    """Refuse a strategy or precision that would train a different model than one device does.
+
+    `arch` is that of a language model, and None for any other.
+    """
     strategy = trainer.strategy
     if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy) or isinstance(strategy, DeepSpeedStrategy):
         raise UserError(f"{type(strategy).__name__} does not give the same result as one device. {USE_INSTEAD}")
+    if getattr(trainer.lightning_module, "sharded_as", _layout(strategy)) != _layout(strategy):
+        raise UserError("Another strategy has sharded this model. Go on with that one, or from a checkpoint.")
     if trainer.precision not in PRECISIONS:
         raise UserError(f"precision {trainer.precision} would round the weights and the router: use bf16-mixed.")
     if isinstance(strategy, Sharded):
+        if arch is None:
+            raise UserError(NOT_SHARDABLE)
         if trainer.precision == "16-mixed":
             raise UserError("16-mixed's loss scale would differ between the ranks of a sharded model: use bf16-mixed.")
         strategy.check(arch, trainer.world_size)
