@@ -58,25 +58,6 @@ def test_it_compiles_to_one_graph_with_the_same_results(rule):
     assert_near(*results, 1e-4)
 
 
-@pytest.mark.parametrize("with_state", [False, True])
-def test_flash_linear_attention_matches_the_loop_and_is_chosen(with_state):
-    pytest.importorskip("fla")
-    q, k, v, dy = torch.randn(4, 2, 131, 8, 64).cuda().bfloat16()
-    inputs = {"q": q, "k": k, "v": v, "beta": torch.rand_like(q[..., 0])}
-    if with_state:
-        inputs["state"] = torch.randn(2, 8, 128, 64).cuda()
-    leaves = [x.requires_grad_() for x in inputs.values()]
-
-    def run(backend):
-        y, state = delta_rule(**inputs, backend=backend)
-        return y, state, *torch.autograd.grad((y * dy).sum() + state.square().sum(), leaves)
-
-    actual = run("fla")
-    assert actual[1].dtype == torch.float32
-    assert_near(actual, run("reference"), 0.02)
-    assert torch.equal(run("auto")[0], actual[0])
-
-
 def test_the_cpu_kernel_refuses_cuda_tensors():
     x = torch.rand(1, 2, 3, 4).cuda()
     with pytest.raises(UserError, match="CPU only"):

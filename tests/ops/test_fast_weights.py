@@ -191,7 +191,6 @@ def test_the_chunked_form_makes_no_float64_tensor(name, rule):
     ("change", "message"),
     [
         ({"backend": "fast"}, "backend must be one of"),
-        ({"backend": "fla"}, "backend fla needs"),
         ({"q": torch.zeros(2, 9, 18)}, "q and v must be"),
         ({"k": torch.zeros(2, 9, 3, 5)}, "k must have shape"),
         ({"v": torch.zeros(2, 8, 3, 5)}, "v must have shape"),

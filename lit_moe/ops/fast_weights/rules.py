@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_moe.errors import UserError, check_choice
-from lit_moe.ops.fast_weights import chunked, fla, fused, reference
+from lit_moe.ops.fast_weights import chunked, fused, reference
 from lit_moe.ops.fast_weights.feature_maps import DPFP, EPS, FeatureMap
 
-BACKENDS = ("auto", "reference", "chunked", "numba", "fla")
+BACKENDS = ("auto", "reference", "chunked", "numba")
 # Up to this many tokens × heads, inference in torch takes about a millisecond. Importing numba takes hundreds.
 SHORT = 1024
 DPFP_1 = DPFP(nu=1)
@@ -42,8 +42,7 @@ def delta_rule(
         beta: Write strengths from 0 to 1, `[batch, time, heads]`.
         feature_map: φ. With None, `q` and `k` are the features, and keys should be of length 1 at most.
         state: W, `[batch, heads, features, d_value]`; zero by default. It is float32, or float64 if `v` is.
-        backend: `reference` (the plain loop), `chunked` (any device), `numba` (CPU), `fla` (CUDA, with
-            flash-linear-attention installed), or `auto` for the fastest that applies.
+        backend: `reference` (the plain loop), `chunked` (any device), `numba` (CPU) or `auto`, the fastest.
         log_decay: log α, 0 or less, shaped like `beta`. It makes this the gated delta rule.
     """
     y, state = _scan(q, k, v, beta, log_decay, feature_map, state, backend)
@@ -85,19 +84,14 @@ def _scan(
     if q.ndim != 4 or v.ndim != 4:
         raise UserError(f"q and v must be [batch, time, heads, size]; got {list(q.shape)} and {list(v.shape)}.")
     batch, time, heads, d_key = q.shape
-    features = d_key if feature_map is None else feature_map.size(d_key)
-    state_shape = (batch, heads, features, v.shape[3])
+    state_shape = (batch, heads, d_key if feature_map is None else feature_map.size(d_key), v.shape[3])
     _check_shape("k", k, q.shape)
     _check_shape("v", v, (batch, time, heads, v.shape[3]))
     _check_shape("beta", beta, (batch, time, heads))
     _check_shape("log_decay", log_decay, (batch, time, heads))
     _check_shape("state", state, state_shape)
 
-    if backend == "auto":
-        backend = _choose(q, k, v, beta, log_decay, state, features)
-    elif backend == "fla" and not fla.applies(v, beta, log_decay, features):
-        raise UserError(f"backend fla needs {fla.NEEDS}. Use auto or chunked.")
-
+    backend = _choose(v, q, k, beta, log_decay, state) if backend == "auto" else backend
     dtype = torch.float64 if v.dtype == torch.float64 else torch.float32
     state = None if state is None else state.to(dtype)
     if not v.numel():
@@ -108,8 +102,6 @@ def _scan(
         phi = feature_map if beta is None else feature_map.bounded
         # Stacking halves the operations but copies the data, which is the greater cost for a CPU with many tokens.
         q, k = (phi(q), phi(k)) if v.is_cpu and time > 1 else phi(torch.stack([q, k])).unbind()
-    if backend == "fla":
-        return fla.scan(q, k, v, beta, state)
 
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     beta, log_decay = (None if gate is None else gate.to(dtype) for gate in (beta, log_decay))
@@ -120,18 +112,12 @@ def _scan(
         return (reference if backend == "reference" else chunked).scan(q, k, v, beta, log_decay, state)
 
 
-def _choose(
-    q: Tensor, k: Tensor, v: Tensor, beta: Tensor | None, log_decay: Tensor | None, state: Tensor | None, features: int
-) -> str:
+def _choose(v: Tensor, *others: Tensor | None) -> str:
     """Return the fastest back end for these inputs."""
     batch, time, heads, _ = v.shape
-    inputs = (q, k, v, beta, log_decay, state)
-    training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+    training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (v, *others))
     if v.is_cpu and v.dtype != torch.float64 and (training or batch * time * heads > SHORT):
         return "numba"
-    # That library's kernels would break a compiled graph.
-    if time >= chunked.CHUNK and not torch.compiler.is_compiling() and fla.applies(v, beta, log_decay, features):
-        return "fla"
     return "reference" if time == 1 else "chunked"
 
 
