@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 from wandb.sdk.launch.sweeps.utils import create_sweep_command, create_sweep_command_args
+from wandb.sdk.lib.config_util import save_config_file_from_dict
 
 from lit_moe import analysis
 from lit_moe.cli.training import Run
@@ -32,7 +33,8 @@ def commands(path):
 @pytest.mark.parametrize("path", SWEEPS, ids=lambda path: path.stem)
 def test_an_agents_command_trains_its_point_under_its_id(path, tmp_path):
     *_, (point, command) = commands(path)
-    env = os.environ | {"WANDB_RUN_ID": "agent123", "WANDB_SWEEP_ID": "sweep123"}
+    save_config_file_from_dict(saved := tmp_path / "point.yaml", {name: {"value": point[name]} for name in point})
+    env = os.environ | {"WANDB_RUN_ID": "agent123", "WANDB_SWEEP_ID": "sweep123", "WANDB_SWEEP_PARAM_PATH": str(saved)}
     assert not any("wandb" in word.lower() for word in command[1:])
     subprocess.run([*command, *QUICK], cwd=tmp_path, env=env, check=True)
     run = analysis.Run.read(*tmp_path.glob("runs/*"))

@@ -1,4 +1,4 @@
-"""What fast-weight layers write, hold and read on a short text."""
+"""What fast-weight layers write, hold and read on a short text: a string, or an array of token ids."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -15,7 +15,7 @@ from lit_moe.ops import delta_rule, sum_rule
 MAX_CHARACTERS = 512
 
 
-def _mixer_inputs(model: LanguageModel, text: str) -> tuple[list[tuple[Any, Tensor]], list[str]]:
+def _mixer_inputs(model: LanguageModel, text: Any) -> tuple[list[tuple[Any, Tensor]], list[str]]:
     """Return each layer's mixer with its input, `[1, time, d_model]`, and the tokens' labels."""
     if model.arch.mixer != "fast_weights":
         raise UserError("This model has no fast weights. Try the fast_weights or hybrid preset.")
@@ -31,7 +31,7 @@ def _mixer_inputs(model: LanguageModel, text: str) -> tuple[list[tuple[Any, Tens
 
 
 @torch.no_grad()
-def write_strength(model: LanguageModel, text: str) -> Analysis:
+def write_strength(model: LanguageModel, text: Any) -> Analysis:
     """`beta` for each layer, head and token: the step size of its write."""
     layers, names = _mixer_inputs(model, text)
     if model.arch.rule == "sum":
@@ -44,7 +44,7 @@ def write_strength(model: LanguageModel, text: str) -> Analysis:
 
 
 @torch.no_grad()
-def state_norm(model: LanguageModel, text: str) -> Analysis:
+def state_norm(model: LanguageModel, text: Any) -> Analysis:
     """The Frobenius `norm` of each head's fast weights after each token."""
     (layers, names), norms = _mixer_inputs(model, text), []
     for mixer, x in layers:
@@ -61,7 +61,7 @@ def state_norm(model: LanguageModel, text: str) -> Analysis:
 
 
 @torch.no_grad()
-def implicit_attention(model: LanguageModel, text: str, layer: int = 0) -> Analysis:
+def implicit_attention(model: LanguageModel, text: Any, layer: int = 0) -> Analysis:
     """Each head's matrix of `weight`s A, for which the layer's rule returns y = A v."""
     check_range("layer", layer, 0, model.arch.n_layers - 1)
     layers, names = _mixer_inputs(model, text)

@@ -22,13 +22,14 @@ def infer(model: LanguageModel, tokens: Tensor) -> Output:
         return model(tokens.to(model.device))
 
 
-def encode(model: LanguageModel, text: str, limit: float = np.inf) -> Tensor:
-    """Return the tokens of a text that is neither empty nor over `limit` characters."""
+def encode(model: LanguageModel, text: str | np.ndarray, limit: float = np.inf) -> Tensor:
+    """Return the tokens of a string, or of an array of ids, that is neither empty nor longer than `limit`."""
     if len(text) > limit:
         raise UserError(f"The text has {len(text):,} characters, and this view takes up to {limit:,}. Give it less.")
     if model.tokenizer is None:
         raise UserError("This model has no tokenizer: it was not trained on a TextDataModule.")
-    if not len(tokens := model.tokenizer.encode(text)):
+    tokens = model.tokenizer.encode(text) if isinstance(text, str) else torch.from_numpy(text.astype(np.int64))
+    if not len(tokens):
         raise UserError("The text is empty.")
     return tokens
 
@@ -77,7 +78,9 @@ class Probe:
 
     def losses(self, windows: Tensor | None = None) -> Tensor:
         """Return the loss of each token after the first, `[windows, time]`, in these windows or in the probe's own."""
-        batches = (self.windows if windows is None else windows).to(self.model.device).split(self.batch_size)
+        windows = self.windows if windows is None else windows
+        size = max(1, self.batch_size * self.inputs.shape[1] // (windows.shape[1] - 1))  # As many tokens at any length.
+        batches = windows.to(self.model.device).split(size)
         pairs = ((infer(self.model, rows[:, :-1]).logits.float().mT, rows[:, 1:]) for rows in batches)
         return torch.cat([F.cross_entropy(*pair, reduction="none") for pair in pairs]).cpu()
 

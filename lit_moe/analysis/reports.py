@@ -64,7 +64,7 @@ class Section:
         else:
             with self.attempt(" So the analyses of text are left out, or use a sample. Name other text with --corpus."):
                 probe = self.run.probe()
-        text = model.tokenizer.decode(probe.tokens[:256]) if probe else self.samples[0]
+        text = probe.tokens if probe else self.samples[0]
         if model.arch.n_experts:
             with self.attempt():
                 self.view = RouterView(model, text[:160]).html()

@@ -136,7 +136,10 @@ def saturation(run: Run) -> Analysis:
     files = {int(path.stem[5:]): path for path in run.folder.glob("routes/step_*[0-9].npy")} if run.folder else {}
     if len(steps := sorted(files)) < 2:
         raise UserError(f"Saturation needs the routes of two validations, and {run.name} has {len(steps)}.")
-    history = np.stack([np.load(files[step]) for step in steps])
+    try:
+        history = np.stack([np.load(files[step]) for step in steps])
+    except (ValueError, EOFError) as error:
+        raise UserError(f"A file in the routes folder of {run.name} is damaged.") from error
     layers = np.flatnonzero(history[-1, :, 0] >= 0)
     table = tidy({"step": steps, "layer": layers}, agreement=(history == history[-1]).mean(axis=2)[:, layers])
     caption = f"First choices for the same {history.shape[2]:,} validation tokens, beside those at step {steps[-1]:,}."

@@ -39,13 +39,13 @@ class RouterView:
 
     Args:
         model: A language model with experts.
-        text: Up to 2,000 characters.
+        text: A string of up to 2,000 characters, or an array of as many token ids.
         capacity_factor: By default, the model's in training.
         overflow: none, drop, reroute or pad; by default, the model's in training.
     """
 
     def __init__(
-        self, model: LanguageModel, text: str, capacity_factor: float | None = None, overflow: str | None = None
+        self, model: LanguageModel, text: Any, capacity_factor: float | None = None, overflow: str | None = None
     ) -> None:
         require_experts(model)
         tokens = encode(model, text, MAX_CHARACTERS)

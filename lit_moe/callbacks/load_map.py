@@ -39,8 +39,9 @@ class LoadMap(RoutingCallback):
         return FirstChoices(n_layers, n_experts)
 
     def wants_steps(self, trainer: Trainer) -> bool:
-        return False
+        return not trainer.enable_validation
 
     def report_usage(self, trainer: Trainer, model: Any, value: Tensor) -> None:
-        page = load_map(model.arch.expert_layers, value.tolist())
+        shares = value.view(-1, model.arch.n_experts)  # torchmetrics turns one layer of one expert into a scalar.
+        page = load_map(model.arch.expert_layers, shares.tolist())
         record_media(trainer, lambda wandb: {"router/load_map": wandb.Html(page, inject=False)})

@@ -5,7 +5,8 @@ from typing import Any
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
-from lit_moe import analysis
+from lit_moe.analysis.probe import encode
+from lit_moe.analysis.view import MAX_CHARACTERS, RouterView
 from lit_moe.callbacks.media import record_media
 from lit_moe.models import LanguageModel
 
@@ -20,13 +21,17 @@ class RouterViewLogger(Callback):
     def __init__(self, text: str | None = None) -> None:
         self.text = text
 
+    def on_train_start(self, trainer: Trainer, model: Any) -> None:
+        if self.text:
+            encode(model, self.text, MAX_CHARACTERS)  # A mistake is named now, not after the first validation.
+
     def on_validation_epoch_end(self, trainer: Trainer, model: Any) -> None:
         if trainer.sanity_checking or not (isinstance(model, LanguageModel) and model.arch.n_experts):
             return
         if model.tokenizer is None or not any(isinstance(logger, WandbLogger) for logger in trainer.loggers):
             return
         tokens = getattr(trainer.datamodule, "val_tokens", [])  # type: ignore[attr-defined]
-        if text := self.text or model.tokenizer.decode(tokens[:160])[:160]:
-            view = analysis.RouterView(model, text)  # On every rank: a sharded model needs them all.
-            # The page has reroute only if the model does: its compiler takes a second to load.
+        if len(text := self.text or tokens[:160]):
+            view = RouterView(model, text)  # On every rank: a sharded model needs them all.
+            # The page has reroute only if the model does: it has to import numba.
             record_media(trainer, lambda wandb: {"router/view": wandb.Html(view.html(("none", "drop")), inject=False)})

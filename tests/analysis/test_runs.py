@@ -71,7 +71,7 @@ def test_a_resumed_run_keeps_its_routes_and_forgets_those_it_will_retake(hybrid_
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("n_experts", [0, 2])
+@pytest.mark.parametrize("n_experts", [0, 1, 2])
 def test_the_callbacks_work_in_a_plain_trainer(hybrid_run, tmp_path, n_experts):
     model = SwitchLM(d_model=16, d_ff=16, n_layers=2, n_experts=n_experts, expert_every=2)
     data = TextDataModule(str(hybrid_run.parent / "corpus.txt"), seq_len=8)
@@ -79,7 +79,7 @@ def test_the_callbacks_work_in_a_plain_trainer(hybrid_run, tmp_path, n_experts):
     settings = {"max_steps": 4, "val_check_interval": 2, "devices": 1, "enable_checkpointing": False}
     Trainer(**settings, callbacks=callbacks, default_root_dir=tmp_path).fit(model, data)
     routes = [np.load(path) for path in tmp_path.glob("routes/*")]
-    assert [(choices[0].max(), choices[1].min()) for choices in routes] == [(-1, 0)] * n_experts
+    assert [(choices[0].max(), choices[1].min()) for choices in routes] == ([(-1, 0)] * 2 if n_experts else [])
 
 
 def test_a_comparison_has_only_the_settings_that_differ(hybrid_run, dense_run):
