@@ -1,4 +1,4 @@
 # Stack on a model preset: every device holds the whole model and takes its own batch.
 trainer:
-  strategy: ddp
+  strategy: {class_path: lit_moe.parallel.DataParallel}
   devices: 2

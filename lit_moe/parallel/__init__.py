@@ -2,6 +2,14 @@
 
 from lit_moe.parallel.rendezvous import private_rendezvous
 from lit_moe.parallel.scheduling import prepare_threads
-from lit_moe.parallel.strategies import ExpertParallel, FullySharded, Sharded, check_strategy
+from lit_moe.parallel.strategies import DataParallel, ExpertParallel, FullySharded, Sharded, check_strategy
 
-__all__ = ["ExpertParallel", "FullySharded", "Sharded", "check_strategy", "prepare_threads", "private_rendezvous"]
+__all__ = [
+    "DataParallel",
+    "ExpertParallel",
+    "FullySharded",
+    "Sharded",
+    "check_strategy",
+    "prepare_threads",
+    "private_rendezvous",
+]

@@ -1,4 +1,4 @@
-"""The strategies that shard a model, and a check on Lightning's own."""
+"""The strategies that copy or shard a model, and a check on Lightning's own."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -25,8 +25,8 @@ USE_INSTEAD = "Use ddp, or one of the presets fsdp and expert_parallel (lit_moe.
 NOT_SHARDABLE = "Sharding is for language models: use ddp."
 
 
-class Sharded(DDPStrategy):
-    """A strategy whose ranks hold parts of the weights, and whose checkpoint is one ordinary file.
+class DataParallel(DDPStrategy):
+    """Lightning's DDP, with one copy of the gradients fewer and with CPU ranks kept on their own cores.
 
     Args:
         start_method: How ranks are started: popen for scripts and the command line, fork for notebooks.
@@ -39,18 +39,26 @@ class Sharded(DDPStrategy):
         self.timeout_seconds = timeout_seconds
         self._release_core: Callable[[], None] | None = None
 
-    def check(self, arch: Architecture, world_size: int) -> None:
-        """Refuse a model that cannot be split this way."""
-        check_range("timeout_seconds", self.timeout_seconds, 1)
-
-    def shard(self, net: Transformer) -> None:
-        """Split the network in place. Experts that are still on the meta device are made a rank's share at a time."""
-        raise NotImplementedError
-
     def setup_environment(self) -> None:
         if self.root_device.type == "cpu":
             self._release_core = claim_core(self.local_rank, self.num_processes)
         super().setup_environment()
+
+    def teardown(self) -> None:
+        if self._release_core:
+            self._release_core()
+        super().teardown()
+
+
+class Sharded(DataParallel):
+    """A strategy whose ranks hold parts of the weights, and whose checkpoint is one ordinary file."""
+
+    def check(self, arch: Architecture, world_size: int) -> None:
+        """Refuse a model that cannot be split this way."""
+
+    def shard(self, net: Transformer) -> None:
+        """Split the network in place. Experts that are still on the meta device are made a rank's share at a time."""
+        raise NotImplementedError
 
     def setup(self, trainer: Trainer) -> None:
         assert self.model is not None
@@ -63,8 +71,6 @@ class Sharded(DDPStrategy):
         super().setup(trainer)
 
     def teardown(self) -> None:
-        if self._release_core:
-            self._release_core()
         if self._start_method != "popen":
             # Next, Lightning sends the state dict home to the process that started the ranks, whose model is whole.
             assert self.lightning_module is not None
@@ -130,7 +136,6 @@ class ExpertParallel(Sharded):
         return init_device_mesh(self.root_device.type, shape, mesh_dim_names=("replicas", "experts"))
 
     def check(self, arch: Architecture, world_size: int) -> None:
-        super().check(arch, world_size)
         check_range("group_size", self.group_size, 1, world_size)
         if not arch.n_experts:
             raise UserError("expert_parallel needs a model with experts: set n_experts, or use ddp or fsdp.")
@@ -198,6 +203,8 @@ def check_strategy(trainer: Trainer, arch: Architecture | None = None) -> None:
         raise UserError("Another strategy has sharded this model. Go on with that one, or from a checkpoint.")
     if trainer.precision not in PRECISIONS:
         raise UserError(f"precision {trainer.precision} would round the weights and the router: use bf16-mixed.")
+    if isinstance(strategy, DataParallel):
+        check_range("timeout_seconds", strategy.timeout_seconds, 1)
     if isinstance(strategy, Sharded):
         if arch is None:
             raise UserError(NOT_SHARDABLE)

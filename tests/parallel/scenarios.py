@@ -19,7 +19,7 @@ from lit_moe import SwitchLM, TextDataModule, callbacks
 from lit_moe.errors import UserError
 from lit_moe.models.checkpoint import AtomicCheckpointIO
 from lit_moe.ops.dropout import dropout
-from lit_moe.parallel import ExpertParallel, FullySharded
+from lit_moe.parallel import DataParallel, ExpertParallel, FullySharded
 from lit_moe.parallel.rendezvous import private_rendezvous
 from lit_moe.parallel.shards import first_row, is_sharded, local, whole
 
@@ -32,7 +32,7 @@ MODEL = {
 }
 STRATEGIES = {
     "one": lambda: "auto",
-    "ddp": lambda: "ddp",
+    "ddp": DataParallel,
     "fsdp": FullySharded,
     "experts": ExpertParallel,
     "pairs": lambda: ExpertParallel(group_size=2),

@@ -126,9 +126,9 @@ def test_two_torchrun_nodes_train_as_one_device(folder):
     assert_trained_as_on_one_device(run_folder)
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_a_killed_rank_ends_the_job_with_an_error_and_its_checkpoint_resumes(folder, victim):
-    with Job([*LIT_MOE, *FIT, "--config=expert_parallel", *ENDLESS], folder) as job:
+@pytest.mark.parametrize(("victim", "preset"), [(0, "ddp"), (1, "expert_parallel")])
+def test_a_killed_rank_ends_the_job_with_an_error_and_its_checkpoint_resumes(folder, victim, preset):
+    with Job([*LIT_MOE, *FIT, f"--config={preset}", *ENDLESS], folder) as job:
         job.until(lambda: LAST.exists() and job.descendants)
         ranks = [psutil.Process(job.pid), second_rank(job)]
         listening = {link.laddr.ip for rank in ranks for link in rank.net_connections() if link.status == "LISTEN"}
