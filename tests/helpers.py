@@ -48,3 +48,8 @@ def wandb_records(folder):
     done = subprocess.run([sys.executable, "-m", "wandb", "leet", "inspect", "--json", file], capture_output=True)
     assert done.returncode == 0, done.stderr
     return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def wandb_history(records):
+    """Return the logged rows, with the parts of a histogram or table under `name.part`."""
+    return [record["history"]["item"] for record in records if "history" in record]

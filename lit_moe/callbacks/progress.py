@@ -41,7 +41,9 @@ class Progress(ProgressBar):
     def on_train_batch_end(self, trainer: Trainer, model: Any, *_: Any) -> None:
         if self._bar is not None and model.stepped:
             if model.logs_step:
-                values = trainer.callback_metrics
+                # The model records this step's losses after its callbacks have run.
+                losses = {f"train/{name}": loss for name, loss in getattr(model, "step_losses", {}).items()}
+                values = trainer.callback_metrics | losses
                 shown = [text.format(float(values[key])) for key, text in SHOWN.items() if key in values]
                 self._bar.set_postfix_str(", ".join(shown), refresh=False)
             self._bar.update()

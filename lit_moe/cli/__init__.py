@@ -32,6 +32,7 @@ def main(args: list[str] | None = None) -> None:
             raise UserError(f"{command!r} is not a command. Start with one of {', '.join(COMMANDS)}.")
         if own_process:
             keep_freed_memory()
+            sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
             gc.disable()  # Importing makes a million lasting objects, which the collector would scan over and over.
         module = import_module(f"lit_moe.cli.{COMMANDS[command][0]}")
         if own_process:

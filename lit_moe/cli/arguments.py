@@ -74,7 +74,8 @@ def read_config(name: str | Path) -> dict[str, Any]:
         raise UserError(f"{path} is not valid YAML: {problem}.") from error
     if not isinstance(config, dict | None):
         raise UserError(f"{path} must hold sections such as `model:` and `data:`, with settings indented under them.")
-    return config or {}
+    # A section whose settings are all commented out changes nothing.
+    return {key: value for key, value in (config or {}).items() if value is not None}
 
 
 def saved_settings(path: str, with_precision: bool) -> tuple[dict[str, Any], dict[str, Any]]:

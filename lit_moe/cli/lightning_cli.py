@@ -1,8 +1,8 @@
 """The LightningCLI that turns the flags of `fit` and `validate` into a model, a data module and a trainer."""
 
-import difflib
-import re
-from typing import Any, NoReturn
+import warnings
+from argparse import ArgumentError
+from typing import Any
 
 import torch
 from jsonargparse import Namespace
@@ -13,6 +13,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lit_moe.callbacks import TextSamples
 from lit_moe.cli import COMMANDS
 from lit_moe.cli.arguments import PRESETS
+from lit_moe.cli.messages import ShortErrors
 from lit_moe.cli.wandb_logger import WandbOptions
 from lit_moe.data import TextDataModule
 from lit_moe.errors import UserError, check_range
@@ -33,28 +34,21 @@ TRAINER_DEFAULTS = {
 }
 
 
-class ShortErrors(LightningArgumentParser):
-    """Raises the cause of a mistake, where jsonargparse would print pages of usage."""
-
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        if isinstance(ex, UserError):
-            raise ex
-        raise UserError(message) from ex
-
-
 class Cli(LightningCLI):
     """Parses `args`, and builds the model and the data module. `make_trainer` builds the rest."""
+
+    parser: ShortErrors
 
     def __init__(self, command: str, args: list[str]) -> None:
         self.command, self.listing_help = command, "--help" in args or "-h" in args
         super().__init__(
             save_config_callback=None,
             seed_everything_default=0,
-            trainer_defaults=TRAINER_DEFAULTS,
             parser_class=ShortErrors,
             parser_kwargs={
                 "prog": f"lit-moe {command}",
                 "description": f"{COMMANDS[command][1]} --config takes a file or a preset: {', '.join(PRESETS)}.",
+                "allow_abbrev": False,
                 "usage": "%(prog)s [--config PRESET_OR_FILE ...] [OPTIONS]",
             },
             args=["--help"] if self.listing_help else ["--model=SwitchLM", "--data=TextDataModule", *args],
@@ -73,15 +67,20 @@ class Cli(LightningCLI):
             parser.add_class_arguments(SwitchLM, "model", skip=skip)
             parser.add_class_arguments(TextDataModule, "data")
         else:
-            parser.add_subclass_arguments(Module, "model", skip=skip)
-            parser.add_subclass_arguments(LightningDataModule, "data")
+            parser.add_subclass_arguments(Module, "model", skip=skip, required=True)
+            parser.add_subclass_arguments(LightningDataModule, "data", required=True)
         parser.add_class_arguments(WandbOptions, "wandb")
         parser.add_class_arguments(TextSamples, "samples")
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({f"trainer.{name}": value for name, value in TRAINER_DEFAULTS.items()})
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        self.config = parser.parse_args(args)
+        try:
+            with warnings.catch_warnings():  # Settings carry over to a later preset's class, which is what we want.
+                warnings.filterwarnings("ignore", message=r"\s*(Changing class_path|By default only one)")
+                self.config = parser.parse_args(args)
+        except ArgumentError as error:
+            raise self.parser.explain(error) from error
 
     def _set_seed(self) -> None:
         seed = self.config.seed_everything
@@ -91,7 +90,12 @@ class Cli(LightningCLI):
             self.config.seed_everything = seed_everything(seed, verbose=False)
 
     def instantiate_classes(self) -> None:
-        self.config_init = self.parser.instantiate_classes(self.config)
+        try:
+            self.config_init = self.parser.instantiate(self.config)
+        except UserError:
+            raise
+        except (ValueError, TypeError, MisconfigurationException) as error:
+            raise self.parser.explain(error) from error
         self.model, self.datamodule = self.config_init.model, self.config_init.data
 
     def make_trainer(self, callbacks: list[Any], loggers: list[Any], plugins: list[Any]) -> Trainer:

@@ -3,8 +3,10 @@
 import logging
 import shlex
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product, starmap
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +55,8 @@ class Run:
     def __init__(self, command: str, args: list[str]) -> None:
         for library in ("lightning.pytorch", "lightning.fabric"):
             logging.getLogger(library).setLevel(logging.WARNING)
+        if command == "validate":  # It has no use for the state of the callbacks that trained the checkpoint.
+            warnings.filterwarnings("ignore", message="Be aware that when using `ckpt_path`")
         self.command, typed = command, Arguments.read(args)
         self.ckpt_path = typed.paths.get("ckpt_path")
         self.resuming = command == "fit" and self.ckpt_path is not None
@@ -124,11 +128,11 @@ class Run:
             raise UserError(f"A resumed run keeps its seed, {saved}. To start a new run from it, use --init_from.")
         if type(data).__name__ != model.data_kind and type(data).__module__.startswith("lit_moe"):
             raise UserError(f"{type(model).__name__} needs {model.data_kind}, not {type(data).__name__}.")
+        check_strategy(self.trainer, getattr(model, "arch", None))
         if not isinstance(model, LanguageModel):
             if self.checkpoint and not self.ckpt_path:
                 raise UserError("--init_from is for language models.")
             return
-        check_strategy(self.trainer, model.arch)
         if self.checkpoint:
             if self.checkpoint["lit_moe"].get("tokenizer") is None:
                 raise UserError("The checkpoint has no tokenizer: its model was not trained on a TextDataModule.")
@@ -178,16 +182,18 @@ class Run:
         config.run_dir = None
         config.ckpt_path = str(Path(self.ckpt_path).absolute()) if self.ckpt_path and not self.resuming else None
         config.init_from = config.init_from and str(Path(config.init_from).absolute())
-        text = self.cli.parser.dump(config, skip_none=False, skip_validation=True)
+        text = self.cli.parser.dump(config, skip_unset=False, skip_validation=True)
         if self.in_place:
             run_folder.replace_text(self.folder / "config.yaml", text)
             self.metrics.keep_until(self.checkpoint["global_step"])
         else:
             run_folder.claim(self.folder, text)
         if self.wandb:
-            language = isinstance(self.model, LanguageModel)
+            arch = getattr(self.model, "arch", None)
+            # The heat map stands for these: a panel each could be hundreds.
+            loads = product(arch.expert_layers, range(arch.n_experts)) if arch else ()
             try:
-                self.wandb.start(self.cli.flat_config(), self.model.arch.expert_layers if language else range(0))
+                self.wandb.start(self.cli.flat_config(), starmap("router/layer_{}/load/expert_{}".format, loads))
             except UserError:
                 if not self.in_place:
                     run_folder.release(self.folder)

@@ -4,7 +4,7 @@ import os
 import secrets
 import shlex
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,8 +73,8 @@ class WandbRecord(WandbLogger):
         self._row: dict[str, Any] = {}
         self._failed = False
 
-    def start(self, config: Mapping[str, Any], expert_layers: range) -> None:
-        """Open the run, with its resolved config and its panels."""
+    def start(self, config: Mapping[str, Any], hidden: Iterable[str]) -> None:
+        """Open the run, with its resolved config, and with no panels for the `hidden` keys."""
         if not self.online:
             os.environ["WANDB_ERROR_REPORTING"] = "false"
         import wandb
@@ -83,12 +83,13 @@ class WandbRecord(WandbLogger):
             run = self.experiment
         except wandb.Error as error:
             cause = str(error).strip().partition("\n")[0]
-            raise UserError(f"W&B could not start: {cause}\nRun `wandb login`, or use --wandb.mode offline.") from error
+            fix = "\nRun `wandb login`, or use --wandb.mode offline." if self.online else ""
+            raise UserError(f"W&B could not start: {cause}{fix}") from error
         run.config.update(config, allow_val_change=True)
         for name, best in BEST.items():
             run.define_metric(name, step_metric=STEP, summary=f"{best},last")
-        for layer in expert_layers:  # The heat map stands for these: a panel each would be hundreds.
-            run.define_metric(f"router/layer_{layer}/load/*", step_metric=STEP, hidden=True)
+        for name in hidden:
+            run.define_metric(name, step_metric=STEP, hidden=True)
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
@@ -116,6 +117,11 @@ class WandbRecord(WandbLogger):
                 self.experiment.log_artifact(best, name=f"model-{self.experiment.id}", type="model", aliases=["best"])
             url = self.online and self.experiment.url
             self.experiment.finish(exit_code)
+        if self._failed:
+            import wandb
+
+            with self._carrying_on():  # Otherwise it tries again as Python exits, and prints a traceback.
+                wandb.teardown()
         if self.online:
             return f"W&B: {url or 'the run did not close'}"
         parts = [str(part) for part in sorted(self.folder.glob("wandb/offline-run-*"))]

@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 import torch
 from lightning import LightningModule
 
+from lit_moe.parallel import check_strategy, prepare_threads
+
 FORMAT = 1
 
 # Lightning's own use of a class that torch has deprecated; nothing that a user could act on.
@@ -26,6 +28,10 @@ class Module(LightningModule):
     data_kind: ClassVar[str]
     taken_from_data: ClassVar[tuple[str, ...]] = ()
 
+    def setup(self, stage: str) -> None:
+        check_strategy(self.trainer, getattr(self, "arch", None))
+        prepare_threads(self.trainer)
+
     @property
     def stepped(self) -> bool:
         """In `on_train_batch_end`: whether this batch ended an optimizer step."""
@@ -38,7 +44,7 @@ class Module(LightningModule):
 
     def is_logged(self, step: int) -> bool:
         """Say whether an optimizer step, counted from 1, is logged: the first, the last and every n-th."""
-        every = self.trainer.log_every_n_steps
+        every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         return every > 0 and (step % every == 0 or step in (1, self.trainer.max_steps))
 
     def record(self, values: Mapping[str, float]) -> None:
@@ -55,7 +61,8 @@ class Module(LightningModule):
             self.log(name, torch.tensor(value, dtype=dtype, device=self.device), reduce_fx="max", sync_dist=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["lit_moe"] = {"format": FORMAT, "model": self.kind, "precision": self.trainer.precision}
+        precision = self._trainer and self._trainer.precision
+        checkpoint["lit_moe"] = {"format": FORMAT, "model": self.kind, "precision": precision}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         trainer = self._trainer

@@ -46,6 +46,8 @@ def load(path: str | os.PathLike[str]) -> Any:
             model = MODELS[checkpoint["lit_moe"]["model"]](**checkpoint["hyper_parameters"])
             model.on_load_checkpoint(checkpoint)
             model.load_state_dict(checkpoint["state_dict"])
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from error
     except (TypeError, KeyError, RuntimeError) as error:
         raise UserError(f"{path} is damaged: its settings and weights do not fit together.") from error
     return model.eval()

@@ -20,8 +20,7 @@ from lit_moe.models.text import TextModel
 from lit_moe.nn import Architecture, Output, State
 from lit_moe.nn.block import BlockState
 from lit_moe.ops import balance_loss, z_loss
-from lit_moe.parallel import check_strategy
-from lit_moe.parallel.shards import local, total_norm
+from lit_moe.parallel.shards import all_rows, local, total_norm
 
 
 @dataclass(frozen=True)
@@ -54,11 +53,6 @@ class LanguageModel(TextModel):
         self._compiled: Callable[..., Output] | None = None
         self._losses: list[dict[str, Tensor]] = []
         self._loads: list[Tensor] = []
-
-    def setup(self, stage: str) -> None:
-        check_strategy(self.trainer, self.arch)
-        if getattr(self.trainer.strategy, "_start_method", None) == "fork":
-            torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and waiting for them hangs.
 
     def configure_optimizers(self) -> Optimizer:
         dtype = torch.bfloat16 if self.trainer.precision == "bf16-mixed" else torch.float32
@@ -184,6 +178,9 @@ class LanguageModel(TextModel):
         output = self.net(inputs, self._val_carried if continues else None)
         self._val_carried = output.state
         self.val_score.update(output.logits, targets)
+        if batch_idx == 0:  # Before any callback samples from weights that have diverged.
+            nats = self.trainer.strategy.reduce(self.val_score.nats[0].clone())
+            self._require_finite("validation", nats.item(), self.global_step)
         return {"routings": output.routings, "mask": targets.flatten() != IGNORE}
 
     def on_validation_epoch_end(self) -> None:
@@ -196,8 +193,8 @@ class LanguageModel(TextModel):
         super().on_save_checkpoint(checkpoint)
         # The rows of all ranks, so that the run can resume on any number of them.
         carried = [list(block) for block in self._carried or ()]
-        if self.trainer.world_size > 1:
-            carried = apply_to_collection(carried, Tensor, lambda rows: self.all_gather(rows).flatten(0, 1))  # type: ignore[union-attr]
+        if torch.distributed.is_initialized():
+            carried = apply_to_collection(carried, Tensor, all_rows)
         checkpoint["lit_moe"] |= {"seed": self._seed, "carried": carried}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

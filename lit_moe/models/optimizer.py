@@ -13,6 +13,7 @@ from lit_moe.nn import Transformer
 from lit_moe.parallel.shards import is_sharded, local, split_like, whole
 
 HIDDEN_MATRICES = ("qkv.weight", "out.weight", "up.weight", "down.weight", "experts.up", "experts.down")
+TABLES = ("embedding.weight", "convolution.weight")  # Entries of order 1, which need larger steps.
 
 
 def orthogonalize(matrices: Tensor, steps: int = 5) -> Tensor:
@@ -42,7 +43,7 @@ class Optimizer(torch.optim.Optimizer):
         self.recipe, self.dtype = recipe, dtype
         groups: dict[str, list[Tensor]] = {"hidden": [], "embedding": [], "rest": []}
         for name, parameter in net.named_parameters():
-            group = "hidden" if name.endswith(HIDDEN_MATRICES) else "embedding" if "embedding" in name else "rest"
+            group = "hidden" if name.endswith(HIDDEN_MATRICES) else "embedding" if name.endswith(TABLES) else "rest"
             groups[group].append(parameter)
         muon = recipe.optimizer == "muon"
         ratios = {"embedding": recipe.embedding_lr_ratio, "rest": recipe.adam_lr_ratio} if muon else {}

@@ -16,7 +16,7 @@ class Recipe:
         optimizer: muon (on the blocks' matrices, with AdamW on the rest), adamw or sgd.
         lr: Peak learning rate; with the noam schedule, its factor. Unset: 0.02 for muon, 0.003 for adamw, 0.1 for sgd.
         adam_lr_ratio: With muon, AdamW's learning rate as a multiple of lr.
-        embedding_lr_ratio: With muon, the embedding's learning rate as a multiple of lr.
+        embedding_lr_ratio: With muon, the learning rate of the embedding and the convolutions, as a multiple of lr.
         momentum: Momentum of muon and sgd.
         muon_steps: Newton-Schulz steps that make muon's update orthogonal.
         beta1: AdamW's decay of the mean gradient.
@@ -36,7 +36,7 @@ class Recipe:
     optimizer: str = "muon"
     lr: float | None = None
     adam_lr_ratio: float = 0.5
-    embedding_lr_ratio: float = 5.0
+    embedding_lr_ratio: float = 2.5
     momentum: float = 0.9
     muon_steps: int = 5
     beta1: float = 0.9

@@ -55,15 +55,16 @@ class Sampler:
     def tokens(self, net: Transformer, prompt: Tensor, count: int) -> Iterator[Tensor]:
         """Yield `count` tokens for each row of `prompt`, `[batch, time]`, a `[batch, 1]` at a time, on the CPU."""
         generator = None if self.seed is None else torch.Generator().manual_seed(self.seed)
-        device, state, tokens = net.head.weight.device, None, prompt
         fast = self.compiled and count >= WORTH_COMPILING and decoder.applies(net, len(prompt))
-        decode = None
+        tokens, state, decode = prompt, None, None
         for _ in range(count):
-            if decode:
-                logits = decode(tokens)
+            if decode is None:
+                for chunk in tokens.to(net.head.weight.device).split(PROMPT_CHUNK, dim=1):
+                    output = net(chunk, state)
+                    state = output.state
+                logits = output.logits[:, -1].float().cpu()
+                decode = decoder.Decoder(net, output.state) if fast else None
             else:
-                for chunk in tokens.to(device).split(PROMPT_CHUNK, dim=1):
-                    logits, state, *_ = net(chunk, state)
-                logits, decode = logits[:, -1].float().cpu(), fast and decoder.Decoder(net, state)
+                logits = decode(tokens)
             tokens = self.draw(logits, generator)
             yield tokens

@@ -181,7 +181,7 @@ class TextModel(Module):
         self.adopt(checkpoint)
         if self.built and (size := checkpoint["hyper_parameters"]["vocab_size"]) != self.hparams["vocab_size"]:
             raise UserError(
-                f"The checkpoint has a vocabulary of {size} tokens, and this model one of {self.hparams['vocab_size']}. "
+                f"The checkpoint's vocabulary has {size} tokens, and this model's {self.hparams['vocab_size']}. "
                 "Open it with lit_moe.load, which keeps the vocabulary."
             )
 
@@ -200,6 +200,8 @@ class TextModel(Module):
         if not self.built:
             self._build(len(state_dict["net.embedding.weight"]))
         ours = self.state_dict()
+        if strict and {n: w.shape for n, w in ours.items()} != {n: w.shape for n, w in state_dict.items()}:
+            raise UserError("The weights do not fit the model: the checkpoint is damaged, or is of another model.")
         shares = {name: split_like(value, ours.get(name)) for name, value in state_dict.items()}
         return super().load_state_dict(shares, strict, assign)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lit_moe.nn.architecture import Architecture
 from lit_moe.nn.attention import SoftmaxAttention
-from lit_moe.nn.block import BranchInput
+from lit_moe.nn.block import Block, BranchInput
 from lit_moe.nn.fast_weights import FastWeightAttention
 from lit_moe.nn.feed_forward import FeedForward
 from lit_moe.nn.switch import SwitchFeedForward
@@ -56,12 +56,15 @@ class Decoder:
         self.embedding, self.head = _array(net.embedding.weight), _array(net.head.weight)
         self.norm = self._norm(net.norm.weight)
         self.branches: list[tuple[Step, Step]] = []
-        for block, (mixer_input, mixer, feed_forward_input) in zip(net.blocks, state, strict=True):
-            mix = self._attention if isinstance(block.mixer, SoftmaxAttention) else self._fast_weights
-            self.branches += [
-                (self._input(block.mixer_input, mixer_input), mix(block.mixer, mixer)),
-                (self._input(block.feed_forward_input, feed_forward_input), self._feed_forward(block.feed_forward)),
-            ]
+        for block, past in zip(net.blocks, state, strict=True):
+            assert isinstance(block, Block) and past.mixer is not None
+            if isinstance(block.mixer, SoftmaxAttention):
+                mix = self._attention(block.mixer, past.mixer)
+            else:
+                mix = self._fast_weights(block.mixer, past.mixer)
+            transform = self._feed_forward(block.feed_forward)
+            self.branches.append((self._input(block.mixer_input, past.mixer_input), mix))
+            self.branches.append((self._input(block.feed_forward_input, past.feed_forward_input), transform))
 
     def __call__(self, tokens: Tensor) -> Tensor:
         """Return the logits, `[batch, vocab]`, after one more token a row, `[batch, 1]`."""
@@ -71,7 +74,7 @@ class Decoder:
         return torch.from_numpy(self.kernels.linear(self.norm(x), self.head))
 
     def _input(self, layer: BranchInput, past: Tensor | None) -> Step:
-        return self._norm(layer.norm.weight, layer.convolution and layer.convolution.weight, past)
+        return self._norm(layer.norm.weight, getattr(layer.convolution, "weight", None), past)
 
     def _norm(self, gain: Tensor, taps: Tensor | None = None, past: Tensor | None = None) -> Step:
         if taps is None or past is None:
@@ -91,6 +94,7 @@ class Decoder:
         return lambda x: linear(recall(linear(x, qkv), linear(x, beta), memory, layer.head_norm), out)
 
     def _feed_forward(self, layer: FeedForward | SwitchFeedForward) -> Step:
+        weights: tuple[Tensor, ...]
         if isinstance(layer, SwitchFeedForward):
             weights = layer.router.weight, layer.experts.up, layer.experts.down
         else:

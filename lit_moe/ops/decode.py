@@ -65,19 +65,20 @@ def attend(qkv: ndarray, slopes: ndarray, cache: ndarray, now: int) -> ndarray:
     """Softmax attention. The cache is a ring, `[batch, 2, heads, window, d_head]`, and this is its token `now`."""
     batch, _, heads, window, d_head = cache.shape
     qkv, y = qkv.reshape(batch, 3, heads, d_head), np.zeros((batch, heads, d_head), float32)
-    scores = np.empty(min(now + 1, window), float32)
+    distance = ((now - np.arange(min(now + 1, window))) % window).astype(float32)
+    scores = np.empty_like(distance)
     for row in range(batch):
         for head in range(heads):
             keys, values = cache[row, 0, head], cache[row, 1, head]
             for i in range(d_head):
                 keys[now % window, i], values[now % window, i] = qkv[row, 1, head, i], qkv[row, 2, head, i]
+            query, read = qkv[row, 0, head] * float32(d_head**-0.5), y[row, head]
             for place in range(len(scores)):
-                distance = (now - place) % window
-                scores[place] = _dot(qkv[row, 0, head], keys[place]) / math.sqrt(d_head) - slopes[head] * distance
+                scores[place] = _dot(query, keys[place]) - slopes[head] * distance[place]
             weights = np.exp(scores - scores.max())
-            total = weights.sum()
+            weights /= weights.sum()
             for place in range(len(scores)):
-                _add(y[row, head], weights[place] / total, values[place])
+                _add(read, weights[place], values[place])
     return y.reshape(batch, heads * d_head)
 
 

@@ -35,7 +35,7 @@ class Layout(NamedTuple):
 
 
 class _Move(torch.autograd.Function):
-    """`x[index]`. Knowing where each row went makes the backward pass a gather too, several times faster than adding."""
+    """`x[index]`. Knowing where each row went makes the backward pass a gather too, which is faster than adding."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, index: Tensor, went_to: Tensor) -> Tensor:

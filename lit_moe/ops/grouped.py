@@ -1,5 +1,6 @@
 """Matrix products over consecutive groups of rows, each group with a matrix of its own."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -88,11 +89,12 @@ def _empty_outer(left: Tensor, right: Tensor, ends: Tensor, dtype: torch.dtype) 
     return left.new_empty(len(ends), left.shape[1], right.shape[1], dtype=dtype)
 
 
+def _define(name: str, schema: str, kernel: Callable[..., Tensor], shape: Callable[..., Tensor]) -> None:
+    torch.library.define(name, schema)
+    torch.library.impl(name, "default", kernel)
+    torch.library.register_fake(name, shape)
+
+
 # As operators, the loops stay out of `torch.compile`'s graph, which cannot hold sizes that depend on the data.
-for _name, _schema, _kernel, _shape in [
-    ("lit_moe::grouped_product", "(Tensor a, Tensor b, Tensor ends) -> Tensor", _product, _empty_product),
-    ("lit_moe::grouped_outer", "(Tensor a, Tensor b, Tensor ends, ScalarType t) -> Tensor", _outer, _empty_outer),
-]:
-    torch.library.define(_name, _schema)
-    torch.library.impl(_name, "default", _kernel)
-    torch.library.register_fake(_name, _shape)
+_define("lit_moe::grouped_product", "(Tensor a, Tensor b, Tensor ends) -> Tensor", _product, _empty_product)
+_define("lit_moe::grouped_outer", "(Tensor a, Tensor b, Tensor ends, ScalarType t) -> Tensor", _outer, _empty_outer)

@@ -1,0 +1,79 @@
+"""`lit-moe fit` at our defaults against the peers at theirs."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.commands import fit, python, row
+from lit_moe.data import download
+from lit_moe.ops.precision import has_native_bfloat16
+
+NO_VALIDATION = ("--trainer.limit_val_batches=0", "--trainer.enable_checkpointing=false")
+
+
+def default_precision(device: str) -> str:
+    """Return what `fit` computes in here."""
+    return "bfloat16" if has_native_bfloat16(device) else "float32"
+
+
+def peer(*args: str) -> tuple[dict[str, float], float, int]:
+    """Return a peer's result, and its process's time and peak memory."""
+    process = python("-m", "benchmarks.peers", args[0], str(download()), *args[1:])
+    return json.loads(process.output.splitlines()[-1]), process.seconds, process.bytes
+
+
+def steps(device: str) -> Iterator[dict]:
+    """One training step of each of labml's experiments. labml computes in float32."""
+    for preset, experts, count, target in [
+        ("labml_switch", 4, 60, 4),
+        ("labml_switch", 64, 30, 5),
+        ("labml_fast_weights", 0, 4, 12),
+    ]:
+        if device == "cuda":
+            count, target = max(count, 10), 10
+        theirs, _, their_bytes = peer("labml", device, str(count), str(experts))
+        work = f"`fit` step, `{preset}`" + (f", {experts} experts" if experts else "")
+        flags = [f"--config={preset}", f"--model.n_experts={experts}", f"--trainer.accelerator={device}"]
+        flags += [f"--trainer.max_steps={2 * count}", f"--trainer.log_every_n_steps={max(1, count // 3)}"]
+        for precision in dict.fromkeys([default_precision(device), "float32"]):
+            name = {"float32": "32-true", "bfloat16": "bf16-mixed"}[precision]
+            ours = fit(*flags, *NO_VALIDATION, f"--trainer.precision={name}")
+            goal = target if precision == "bfloat16" else None
+            result = row(work, precision, "labml, float32", theirs["step_seconds"], ours.step_seconds, goal)
+            yield result | ({"peer_bytes": their_bytes, "our_bytes": ours.process.bytes} if device == "cpu" else {})
+
+
+def sprint() -> Iterator[dict]:
+    """Reaching a validation loss of 1.88. Of five seeds, the slowest counts, and every one must get there."""
+    theirs, their_seconds, _ = peer("nanogpt")
+    runs = [fit("--config=sprint", f"--seed_everything={seed}", "--trainer.accelerator=cpu") for seed in range(5)]
+    losses = [run.last("val/loss") for run in runs]
+    assert max(losses) <= 1.88, losses
+    name, precision = "nanoGPT's CPU recipe, float32", default_precision("cpu")
+    notes = {"peer_loss": theirs["loss"], "our_losses": losses}
+    seconds = max(run.last("perf/train_seconds") for run in runs)
+    yield row("`sprint` to loss 1.88, training", precision, name, theirs["train_seconds"], seconds, 30) | notes
+    seconds = max(run.process.seconds for run in runs)
+    yield row("`sprint` to loss 1.88, whole command", precision, name, their_seconds, seconds, 8)
+
+
+def start_up() -> dict[str, float]:
+    """Return the seconds that importing Lightning takes, and those of three short commands."""
+    with tempfile.TemporaryDirectory() as folder:
+        commands = {
+            "import lightning": ("-c", "import lightning"),
+            "lit-moe --help": ("-m", "lit_moe", "--help"),
+            "lit-moe fit --help": ("-m", "lit_moe", "fit", "--help"),
+        }
+        for preset in ("switch", "fast_weights"):
+            fit(f"--config={preset}", "--config=debug", keep=Path(folder, preset))
+            checkpoint = f"--ckpt_path={Path(folder, preset, 'checkpoints', 'last.ckpt')}"
+            commands[f"lit-moe generate, 50 tokens, {preset}"] = (
+                "-m",
+                "lit_moe",
+                "generate",
+                checkpoint,
+                "--max_new_tokens=50",
+            )
+        return {name: min(python(*args).seconds for _ in range(3)) for name, args in commands.items()}
