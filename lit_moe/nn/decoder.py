@@ -57,7 +57,8 @@ class Decoder:
         self.norm = self._norm(net.norm.weight)
         self.branches: list[tuple[Step, Step]] = []
         for block, past in zip(net.blocks, state, strict=True):
-            assert isinstance(block, Block) and past.mixer is not None
+            assert isinstance(block, Block)
+            assert past.mixer is not None
             if isinstance(block.mixer, SoftmaxAttention):
                 mix = self._attention(block.mixer, past.mixer)
             else:
