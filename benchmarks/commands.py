@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -38,14 +39,15 @@ class Fit(NamedTuple):
         return median((seconds[i + 1] - seconds[i]) / (steps[i + 1] - steps[i]) for i in range(len(steps) - 1))
 
 
-def python(*args: str) -> Process:
+def python(*args: str, threads: int | None = None) -> Process:
     """Run Python with W&B offline."""
     with tempfile.TemporaryFile("w+") as output:
         start, peak = time.perf_counter(), 0
-        env = os.environ | {"WANDB_MODE": "offline"}
+        env = os.environ | {"WANDB_MODE": "offline"} | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
         process = psutil.Popen([sys.executable, *args], stdout=output, stderr=subprocess.STDOUT, env=env)
         while process.poll() is None:
-            peak = max(peak, process.memory_info().rss)
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, process.memory_info().rss)
             time.sleep(0.02)
         seconds = time.perf_counter() - start
         output.seek(0)
@@ -55,11 +57,11 @@ def python(*args: str) -> Process:
     return Process(seconds, peak, printed)
 
 
-def fit(*args: str, keep: Path | None = None) -> Fit:
+def fit(*args: str, keep: Path | None = None, threads: int | None = None) -> Fit:
     """Run `lit-moe fit` in a temporary folder, or in `keep`."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = keep or Path(temporary)
-        process = python("-m", "lit_moe", "fit", *args, f"--run_dir={folder}")
+        process = python("-m", "lit_moe", "fit", *args, f"--run_dir={folder}", threads=threads)
         rows = list(csv.DictReader((folder / "metrics.csv").read_text().splitlines()))
     return Fit(process, {name: {int(row["step"]): float(row[name]) for row in rows if row[name]} for name in rows[0]})
 

@@ -1,15 +1,14 @@
 """`lit-moe fit` at our defaults against the peers at theirs."""
 
 import json
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 from benchmarks.commands import fit, python, row
 from lit_moe.data import download
 from lit_moe.ops.precision import has_native_bfloat16
 
 NO_VALIDATION = ("--trainer.limit_val_batches=0", "--trainer.enable_checkpointing=false")
+PRECISION_FLAGS = {"float32": "--trainer.precision=32-true", "bfloat16": "--trainer.precision=bf16-mixed"}
 
 
 def default_precision(device: str) -> str:
@@ -26,9 +25,9 @@ def peer(*args: str) -> tuple[dict[str, float], float, int]:
 def steps(device: str) -> Iterator[dict]:
     """One training step of each of labml's experiments. labml computes in float32."""
     for preset, experts, count, target in [
-        ("labml_switch", 4, 60, 4),
-        ("labml_switch", 64, 30, 5),
-        ("labml_fast_weights", 0, 4, 12),
+        ("labml_switch", 4, 45, 4),
+        ("labml_switch", 64, 24, 5),
+        ("labml_fast_weights", 0, 3, 12),
     ]:
         if device == "cuda":
             count, target = max(count, 10), 10
@@ -37,8 +36,7 @@ def steps(device: str) -> Iterator[dict]:
         flags = [f"--config={preset}", f"--model.n_experts={experts}", f"--trainer.accelerator={device}"]
         flags += [f"--trainer.max_steps={2 * count}", f"--trainer.log_every_n_steps={max(1, count // 3)}"]
         for precision in dict.fromkeys([default_precision(device), "float32"]):
-            name = {"float32": "32-true", "bfloat16": "bf16-mixed"}[precision]
-            ours = fit(*flags, *NO_VALIDATION, f"--trainer.precision={name}")
+            ours = fit(*flags, *NO_VALIDATION, PRECISION_FLAGS[precision])
             goal = target if precision == "bfloat16" else None
             result = row(work, precision, "labml, float32", theirs["step_seconds"], ours.step_seconds, goal)
             yield result | ({"peer_bytes": their_bytes, "our_bytes": ours.process.bytes} if device == "cpu" else {})
@@ -56,24 +54,3 @@ def sprint() -> Iterator[dict]:
     yield row("`sprint` to loss 1.88, training", precision, name, theirs["train_seconds"], seconds, 30) | notes
     seconds = max(run.process.seconds for run in runs)
     yield row("`sprint` to loss 1.88, whole command", precision, name, their_seconds, seconds, 8)
-
-
-def start_up() -> dict[str, float]:
-    """Return the seconds that importing Lightning takes, and those of three short commands."""
-    with tempfile.TemporaryDirectory() as folder:
-        commands = {
-            "import lightning": ("-c", "import lightning"),
-            "lit-moe --help": ("-m", "lit_moe", "--help"),
-            "lit-moe fit --help": ("-m", "lit_moe", "fit", "--help"),
-        }
-        for preset in ("switch", "fast_weights"):
-            fit(f"--config={preset}", "--config=debug", keep=Path(folder, preset))
-            checkpoint = f"--ckpt_path={Path(folder, preset, 'checkpoints', 'last.ckpt')}"
-            commands[f"lit-moe generate, 50 tokens, {preset}"] = (
-                "-m",
-                "lit_moe",
-                "generate",
-                checkpoint,
-                "--max_new_tokens=50",
-            )
-        return {name: min(python(*args).seconds for _ in range(3)) for name, args in commands.items()}
