@@ -17,6 +17,7 @@ def rows(device: str) -> Iterator[dict]:
     tokenizer = CharTokenizer(map(chr, range(32, 97)))
     peer = gpt2(tokenizer.vocab_size, 128, 4, 256, n_inner=256).to(device).eval()
     sizes = {"tokenizer": tokenizer, "d_model": 128, "n_layers": 4, "n_heads": 4, "d_ff": 256, "zero_init": False}
+    sizes["activation"] = "gelu"  # As in GPT-2.
     models = {"Switch": SwitchLM(**sizes), "fast weights": FastWeightsLM(**sizes)}
     for samples in (1, 16):
         prompt = tokenizer.encode("ROMEO:").expand(samples, -1).to(device)

@@ -149,8 +149,8 @@ def growth_plot(results: dict[str, Any]) -> Figure:
 
 def publish(results: dict[str, Any], page: Path) -> str:
     """Write the page, with its plots beside it, and return its text."""
-    head = f"# Measured results\n\n{results['hardware']}. `make bench` writes this page; [Performance](../performance.md) explains it.\n"
-    blocks = [head, *parts(results)]
+    note = "`make bench` writes this page; [Performance](../performance.md) gives the method."
+    blocks = [f"# Measured results\n\n{results['hardware']}.\n{note}\n", *parts(results)]
     for name, needs, draw in [
         ("speed", RACES[:3] + RACES[4:5], speed_plot),
         ("growth", ("length", "experts"), growth_plot),

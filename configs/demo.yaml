@@ -3,5 +3,5 @@ model:
   class_path: SwitchLM
   init_args: {n_layers: 2}
 trainer:
-  max_steps: 800
-  val_check_interval: 200
+  max_steps: 600
+  val_check_interval: 150

@@ -12,7 +12,8 @@ from lit_moe.metrics import RouterStatistics
 class ExpertLoad(RoutingCallback):
     """Logs `router/layer_i/load/expert_j` and, in training, each layer's `dropped`, `max_violation` and `entropy`.
 
-    Under the `pad` policy it also logs `padding`, the share of the buffers' slots that is wasted.
+    Under the `pad` policy it also logs `padding`, the share of the buffers' slots that is wasted, and under loss-free
+    balancing `bias_range`, the highest selection bias less the lowest.
     """
 
     def make_metric(self, n_layers: int, n_experts: int) -> RouterStatistics:
@@ -27,6 +28,9 @@ class ExpertLoad(RoutingCallback):
                 for layer, number in zip(model.arch.expert_layers, value[name].reshape(-1).tolist(), strict=True)
             }
         )
+        if model.arch.bias_rate:
+            biases = {layer: switch.bias for layer, switch in model.net.switches.items()}
+            model.record({f"router/layer_{i}/bias_range": float(b.max() - b.min()) for i, b in biases.items()})
 
     def report_usage(self, trainer: Trainer, model: Any, value: dict[str, Tensor]) -> None:
         load = value["load"].reshape(-1, model.arch.n_experts)  # torchmetrics squeezes a lone value.

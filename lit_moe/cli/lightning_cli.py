@@ -23,7 +23,7 @@ from lit_moe.parallel.strategies import USE_INSTEAD
 
 TRAINER_DEFAULTS = {
     "devices": 1,
-    "max_steps": 3000,
+    "max_steps": 2000,
     "val_check_interval": 500,
     "check_val_every_n_epoch": None,
     "log_every_n_steps": 25,

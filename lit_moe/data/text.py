@@ -45,7 +45,7 @@ class TextDataModule(LightningDataModule):
         self,
         corpus: list[str] | str = "tiny_shakespeare",
         val_corpus: list[str] | str | None = None,
-        seq_len: int = 64,
+        seq_len: int = 128,
         batch_size: int = 16,
         tokenizer: str = "char",
         encoding: str = "utf-8",

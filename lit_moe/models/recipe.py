@@ -41,7 +41,7 @@ class Recipe:
     muon_steps: int = 5
     beta1: float = 0.9
     beta2: float = 0.95
-    weight_decay: float = 0.0
+    weight_decay: float = 0.1
     schedule: str = "linear"
     warmup_steps: int = 10
     decay_share: float = 0.7

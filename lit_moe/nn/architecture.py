@@ -60,11 +60,11 @@ class Architecture:
     """
 
     d_model: int = 128
-    n_layers: int = 4
+    n_layers: int = 3
     n_heads: int = 4
     d_ff: int = 256
     mixer: str = "softmax"
-    activation: str = "relu"
+    activation: str = "swiglu"
     conv_width: int = 4
     alibi: bool = True
     zero_init: bool = True

@@ -28,7 +28,9 @@ def callbacks():
 
 
 @pytest.mark.parametrize("with_logger", [False, True])
-@pytest.mark.parametrize("settings", [{}, {"n_layers": 1, "n_experts": 1}, {"overflow": "pad", "top_k": 2}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"n_layers": 1, "n_experts": 1}, {"overflow": "pad", "top_k": 2, "bias_rate": 0.1}]
+)
 def test_the_callbacks_work_with_another_logger_or_none(text_file, tmp_path, with_logger, settings):
     logger = with_logger and CSVLogger(tmp_path, name="", version="")
     run = trainer(max_steps=2, val_check_interval=2, num_sanity_val_steps=1, logger=logger, callbacks=callbacks())
@@ -39,6 +41,7 @@ def test_the_callbacks_work_with_another_logger_or_none(text_file, tmp_path, wit
     assert sum(value for name, value in values.items() if "layer_0/load" in name) == pytest.approx(1)
     assert values["params/total"] == sum(parameter.numel() for parameter in model.parameters())
     assert ("router/layer_0/padding" in values) == ("overflow" in settings)
+    assert (values.get("router/layer_0/bias_range", 0) > 0) == ("bias_rate" in settings)
     if with_logger:
         assert "router/layer_0/max_violation" in (tmp_path / "metrics.csv").read_text()
 

@@ -51,7 +51,7 @@ MISTAKES = {
     "fit --data.batchsize 4": "Did you mean data.batch_size?",
     "fit --data.corpus absent.txt": "absent.txt",
     "fit --data.corpus empty.txt": "empty.txt",
-    "fit --data.corpus short.txt": "training needs 65 tokens",
+    "fit --data.corpus short.txt": "training needs 129 tokens",
     "fit --data.corpus latin.txt": "encoding",
     "fit TINY --samples.prompt É": "'É'",
     "fit TINY --model.d_model 1048576": "GB of memory",

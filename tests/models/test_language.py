@@ -12,7 +12,7 @@ from lit_moe.errors import UserError
 from lit_moe.models.language import Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(many workers|validation_step)")
-PLAIN_SGD = {"optimizer": "sgd", "lr": 0.1, "momentum": 0, "schedule": "constant", "warmup_steps": 0}
+PLAIN_SGD = {"optimizer": "sgd", "lr": 0.1, "momentum": 0, "schedule": "constant", "warmup_steps": 0, "weight_decay": 0}
 
 
 def repeated(times):

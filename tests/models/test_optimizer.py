@@ -27,7 +27,7 @@ def train(pairs, steps=3):
 )
 def test_adamw_and_sgd_match_torch(name, theirs):
     twin = copy.deepcopy(net := transformer())
-    recipe = Recipe(optimizer=name, lr=0.01, beta1=0.8, beta2=0.9, momentum=0.7)
+    recipe = Recipe(optimizer=name, lr=0.01, beta1=0.8, beta2=0.9, momentum=0.7, weight_decay=0)
     train([(net, Optimizer(net, recipe)), (twin, theirs(twin.parameters()))])
     torch.testing.assert_close(net.state_dict(), twin.state_dict())
 

@@ -114,7 +114,7 @@ def test_experts_go_in_every_nth_layer():
 
 
 def test_active_parameters_count_only_a_tokens_own_experts():
-    total, active = transformer(n_experts=5, top_k=2).count_parameters()
+    total, active = transformer(n_experts=5, top_k=2, activation="relu").count_parameters()
     assert total - active == 2 * 3 * (2 * 16 * 24)
 
 
