@@ -43,7 +43,7 @@ def fit(tmp_path_factory):
         home = tmp_path_factory.mktemp("runs")
         (corpus := home / "corpus.txt").write_text(TEXT, encoding="utf-8")
         places = ["--data.corpus", str(corpus), "--run_dir", str(home / name), "--wandb.mode", "disabled"]
-        main(["fit", *SMALL.split(), *SHORT.split(), *places, *flags])
+        main(["fit", *SMALL.split(), *SHORT.split(), "--trainer.accelerator=cpu", *places, *flags])
         return home / name
 
     return fit

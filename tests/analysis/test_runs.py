@@ -4,13 +4,12 @@ import html
 import json
 import re
 import shutil
-import subprocess
 import sys
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from lightning import Trainer
+from helpers import trainer, wandb_history, wandb_records
 
 from lit_moe import SwitchLM, TextDataModule, analysis, load
 from lit_moe.analysis.probe import spread
@@ -30,10 +29,7 @@ def titles(page):
 
 @pytest.fixture(scope="module")
 def wandb_rows(hybrid_run):
-    (log,) = hybrid_run.glob("wandb/offline-run-*/*.wandb")
-    command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", log]
-    records = map(json.loads, subprocess.run(command, capture_output=True, check=True).stdout.splitlines())
-    return [record["history"]["item"] for record in records if record["type"] == "history"]
+    return wandb_history(wandb_records(hybrid_run))
 
 
 def test_wandb_gets_the_view_and_the_load_map_at_each_validation(hybrid_run, wandb_rows):
@@ -76,8 +72,7 @@ def test_the_callbacks_work_in_a_plain_trainer(hybrid_run, tmp_path, n_experts):
     model = SwitchLM(d_model=16, d_ff=16, n_layers=2, n_experts=n_experts, expert_every=2)
     data = TextDataModule(str(hybrid_run.parent / "corpus.txt"), seq_len=8)
     callbacks = [LoadMap(), RouterViewLogger(), RouteHistory(tmp_path)]
-    settings = {"max_steps": 4, "val_check_interval": 2, "devices": 1, "enable_checkpointing": False}
-    Trainer(**settings, callbacks=callbacks, default_root_dir=tmp_path).fit(model, data)
+    trainer(max_steps=4, val_check_interval=2, num_sanity_val_steps=2, callbacks=callbacks).fit(model, data)
     routes = [np.load(path) for path in tmp_path.glob("routes/*")]
     assert [(choices[0].max(), choices[1].min()) for choices in routes] == ([(-1, 0)] * 2 if n_experts else [])
 

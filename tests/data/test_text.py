@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from lightning import LightningModule, Trainer
+from helpers import trainer
+from lightning import LightningModule
 
 from lit_moe.data import IGNORE, CharTokenizer, TextDataModule
 from lit_moe.errors import UserError
@@ -28,11 +29,6 @@ class Reader(LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters())
-
-
-def trainer(**settings):
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    return Trainer(accelerator="cpu", num_sanity_val_steps=0, **quiet, **settings)
 
 
 def ready(*args, stage=None, **kwargs):
@@ -110,7 +106,12 @@ def test_bad_values_are_refused_by_name(name, values):
 
 @pytest.mark.parametrize(
     ("settings", "needed"),
-    [({}, 73), ({"seq_len": 2}, 11), ({"seq_len": 8, "carry_state": True}, 144), ({"stage": "validate"}, 11)],
+    [
+        ({"seq_len": 64}, 73),
+        ({"seq_len": 2}, 11),
+        ({"seq_len": 8, "batch_size": 16, "carry_state": True}, 144),
+        ({"stage": "validate"}, 11),
+    ],
 )
 def test_short_text_is_named_with_exactly_how_much_is_needed(write, settings, needed):
     for length in (0, needed - 1):
