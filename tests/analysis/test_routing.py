@@ -95,7 +95,7 @@ def test_removing_an_expert_equals_zeroing_its_weights(make_model, text, top_k):
 
 
 def test_cost_agrees_with_the_parameter_count(make_model):
-    model = make_model(top_k=2, shared_experts=1)
+    model = make_model(top_k=2, shared_experts=1, activation="relu")
     table = analysis.cost(model).table.set_index("part")
     assert (table["total"].sum(), table["active"].sum()) == model.net.count_parameters()
     assert table.loc["experts", "flops"] == 2 * 2 * 2 * (2 * 16 * 16)  # Layers, experts, matrices.
