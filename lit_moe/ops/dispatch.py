@@ -93,7 +93,7 @@ def expert_sizes(expert: Tensor, n_experts: int) -> Tensor:
 def arrange(expert: Tensor, slot: Tensor, sizes: Tensor, n_rows: int) -> Layout:
     """Lay out a buffer of `n_rows` that gives expert i `sizes[i]` of them."""
     ends = sizes.cumsum(0)
-    position = ((ends - sizes).take(expert) + slot).masked_fill_(expert < 0, n_rows)
+    position = ((ends - sizes)[expert] + slot).masked_fill_(expert < 0, n_rows)
     assignment = torch.arange(expert.numel(), device=expert.device)
     source = position.new_full((n_rows + 1,), expert.numel()).scatter_(0, position.flatten(), assignment)
     return Layout(source[:-1], position, ends)

@@ -18,10 +18,10 @@ def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor | None) -> Tensor:
         ends: The row after each group's last, `[groups]`. The last must be the number of rows. None means
             groups of equal size, which take one batched product.
     """
-    aligned = weight.shape[1] % 8 == weight.shape[2] % 8 == 0
+    fits = weight.shape[1] % 8 == weight.shape[2] % 8 == 0 and len(weight) < 1024  # What `grouped_mm` accepts.
     if ends is None:
         return batched_linear(rows.unflatten(0, (len(weight), -1)), weight.to(rows.dtype)).flatten(0, 1)
-    if rows.is_cuda and rows.dtype == torch.bfloat16 and aligned and len(rows):
+    if rows.is_cuda and rows.dtype == torch.bfloat16 and fits and len(rows):
         return F.grouped_mm(rows, weight.to(rows.dtype).mT, offs=ends.int())
     return _GroupedLinear.apply(rows, weight, ends)
 
