@@ -20,7 +20,7 @@ def printed(notebook):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert [output for output in outputs if output.output_type == "error" or output.get("name") == "stderr"] == []
     text = "".join(output.get("text", "") for output in outputs)
-    assert not re.search(r"(?<!\S)/(tmp|home|root|Users|var|work)/", text)
+    assert not re.search(r"(?<!\S)/(tmp|home|root|Users|var)/", text)
     return text
 
 

@@ -2,7 +2,6 @@
 
 from lit_moe.callbacks.checkpoints import Checkpoints
 from lit_moe.callbacks.expert_load import ExpertLoad
-from lit_moe.callbacks.final_validation import FinalValidation
 from lit_moe.callbacks.load_map import LoadMap
 from lit_moe.callbacks.parameters import ParameterCount
 from lit_moe.callbacks.perplexity import Perplexity
@@ -17,7 +16,6 @@ from lit_moe.callbacks.traffic import Traffic
 __all__ = [
     "Checkpoints",
     "ExpertLoad",
-    "FinalValidation",
     "LoadMap",
     "ParameterCount",
     "Perplexity",

@@ -1,5 +1,6 @@
 """Logging histograms, tables, images and pages, which only W&B takes."""
 
+import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -14,4 +15,7 @@ def record_media(trainer: Trainer, make: Callable[[ModuleType], dict[str, Any]])
         if isinstance(logger, WandbLogger) and trainer.is_global_zero:
             import wandb
 
-            logger.log_metrics(make(wandb), step=trainer.global_step)
+            try:
+                logger.log_metrics(make(wandb), step=trainer.global_step)
+            except (OSError, wandb.Error) as error:  # Media pass through temporary files, which a cleaner may remove.
+                warnings.warn(f"W&B did not take a table or picture ({error!r}). The run goes on.", stacklevel=2)

@@ -33,3 +33,9 @@ class TextSamples(Callback):
             self.rows.append((trainer.global_step, text))
             rows = [list(row) for row in self.rows]
             record_media(trainer, lambda wandb: {"samples": wandb.Table(columns=["step", "text"], data=rows)})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows": self.rows}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.rows = [(int(step), str(text)) for step, text in state_dict["rows"]]

@@ -10,5 +10,6 @@ def keep_freed_memory() -> None:
     """Stop glibc from returning freed tensors to the system, only to fault the same pages in again a moment later."""
     if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
-        mallopt(M_MMAP_THRESHOLD, 2**28)
+        # Older versions refuse more than 32 MB. Setting the trim threshold alone would pin the other at 128 kB.
+        if mallopt(M_MMAP_THRESHOLD, 2**28) or mallopt(M_MMAP_THRESHOLD, 2**25):
+            mallopt(M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,6 +1,7 @@
 """Turning what the user typed into what LightningCLI parses: presets by name, and a checkpoint's saved settings."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ _PACKAGE = Path(__file__).parent.parent
 # A wheel has the presets inside the package, and a checkout has them beside it.
 _FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 PRESETS = {path.stem: path for path in sorted(_FOLDER.glob("*.yaml"))}
+PATHS = ("ckpt_path", "init_from")
 
 
 @dataclass
@@ -26,13 +28,13 @@ class Arguments:
         args: The arguments, with each config's contents in place of its name.
         name: The first config's name, for the run folder.
         paths: `ckpt_path` and `init_from`, if given.
-        trainer_keys: The Trainer's settings that the user gave, presets aside.
+        keys: The settings that the user gave, presets aside, by their flags' names.
     """
 
     args: list[str] = field(default_factory=list)
     name: str | None = None
     paths: dict[str, str] = field(default_factory=dict)
-    trainer_keys: set[str] = field(default_factory=set)
+    keys: set[str] = field(default_factory=set)
 
     @classmethod
     def read(cls, typed: list[str]) -> "Arguments":
@@ -42,18 +44,26 @@ class Arguments:
             flag, equals, value = word.partition("=")
             if flag not in ("-c", "--config", "--ckpt_path", "--init_from"):
                 self.args.append(word)
-                self.trainer_keys |= {flag.removeprefix("--trainer.")}
+                self.keys.add(flag.removeprefix("--").replace("init_args.", ""))
                 continue
             if not (value := value if equals else next(words, "")):
                 raise UserError(f"{flag} needs a value.")
             config = read_config(value) if flag in ("-c", "--config") else {flag[2:]: value}
             if flag in ("-c", "--config"):
                 self.name = self.name or Path(value).stem
-            if value not in PRESETS and isinstance(config.get("trainer"), dict):
-                self.trainer_keys |= set(config["trainer"])
-            self.paths |= {key: str(config[key]) for key in ("ckpt_path", "init_from") if config.get(key)}
+            if value not in PRESETS:
+                self.keys.update(_flag_names(config))
+            self.paths |= {key: str(Path(str(config[key])).expanduser()) for key in PATHS if config.get(key)}
             self.args.append(as_argument(config))
         return self
+
+
+def _flag_names(config: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from _flag_names(value, prefix if key == "init_args" else f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}"
 
 
 def as_argument(config: dict[str, Any]) -> str:

@@ -21,7 +21,7 @@ class MetricsFile(Logger):
         self.path = folder / "metrics.csv"
         self._columns: list[str] = []
         self._row: dict[str, Any] = {}
-        self._row_start = 0
+        self._row_start = self._step = 0
 
     @property
     def save_dir(self) -> str:
@@ -33,11 +33,11 @@ class MetricsFile(Logger):
     def keep_until(self, step: int) -> None:
         """Forget the steps after a checkpoint's, which the resumed run will take again."""
         self._rewrite([], step)
-        self._row_start = self.path.stat().st_size
+        self._step = step + 1
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        step = step or 0
+        step = self._step = max(step or 0, self._step)  # Lightning's own `log` counts one step behind.
         if step != self._row.get("step"):
             self._row = {"step": step}
             self._row_start = self.path.stat().st_size if self._columns else 0

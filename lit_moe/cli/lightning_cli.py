@@ -105,6 +105,12 @@ class Cli(LightningCLI):
             check_range(f"trainer.{name}", settings[name], 1)
         if settings["max_steps"] != -1:
             check_range("trainer.max_steps", settings["max_steps"], 1)
+        if settings["default_root_dir"] is not None:
+            raise UserError("trainer.default_root_dir has no effect here: use --run_dir.")
+        if settings["overfit_batches"]:
+            raise UserError("trainer.overfit_batches cannot repeat these windows: use a short --data.corpus.")
+        if settings["limit_train_batches"] == 0:
+            raise UserError("trainer.limit_train_batches of 0 would train nothing. To score a model, use validate.")
         check_range("trainer.gradient_clip_val", settings["gradient_clip_val"] or 0, 0)
         if isinstance(settings["strategy"], str) and settings["strategy"].startswith(("fsdp", "deepspeed", "expert")):
             raise UserError(f"Lightning's {settings['strategy']} strategy cannot train these models. {USE_INSTEAD}")
@@ -123,9 +129,24 @@ class Cli(LightningCLI):
             raise UserError(f"trainer: {' '.join(str(error).split())[:400]}") from error
         return self.trainer
 
+    def count_epochs_as_steps(self) -> None:
+        """Turn `max_epochs` into `max_steps`, by which the schedule, validation and resuming all go."""
+        trainer, data = self.trainer, self.datamodule
+        if (trainer.max_epochs or -1) < 0 or not type(data).__module__.startswith("lit_moe"):
+            return
+        if not isinstance(data, TextDataModule):
+            raise UserError(f"{type(data).__name__} has no epochs: use trainer.max_steps.")
+        batches, limit = len(data.train_dataloader()) // trainer.world_size, trainer.limit_train_batches
+        batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+        steps = (trainer.max_epochs or 1) * max(1, batches // trainer.accumulate_grad_batches)
+        steps = steps if trainer.max_steps == -1 else min(steps, trainer.max_steps)
+        trainer.fit_loop.epoch_loop.max_steps, trainer.fit_loop.max_epochs = steps, -1
+        self.config.trainer.max_steps, self.config.trainer.max_epochs = steps, None
+        vars(trainer).update(self._validation_interval(self.config_init.trainer.as_dict() | {"max_steps": steps}))
+
     @staticmethod
     def _validation_interval(settings: dict[str, Any]) -> dict[str, Any]:
-        """Count in optimizer steps, where Lightning counts batches. A fraction is one of the run, or of an epoch."""
+        """Count in optimizer steps, where Lightning counts batches. A fraction is one of the run, if that ends."""
         interval, steps = settings["val_check_interval"], settings["max_steps"]
         if isinstance(interval, float) and steps == -1:
             return {"check_val_every_n_epoch": settings["check_val_every_n_epoch"] or 1}

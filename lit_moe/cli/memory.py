@@ -20,8 +20,7 @@ def estimate(model: LanguageModel, data: TextDataModule, trainer: Trainer, train
     if isinstance(strategy, FullySharded):
         weights /= trainer.world_size
     elif isinstance(strategy, ExpertParallel):
-        routed = sum(weight.numel() for switch in net.switches.values() for weight in switch.experts.parameters())
-        weights -= routed * (1 - 1 / strategy.group_size)
+        weights -= net.routed_parameters * (1 - 1 / strategy.group_size)
     copies = 3 + (model.recipe.optimizer != "sgd") + bool(model.recipe.average_decay) if training else 1
 
     # What a block keeps of one token for the backward pass. Half precision on a CPU keeps the attention scores too.

@@ -1,13 +1,17 @@
-"""Saying in a line or two what jsonargparse says in a page."""
+"""Saying in a line or two what jsonargparse says in a page, and Lightning in a traceback."""
 
 import inspect
 import re
 from argparse import ArgumentError
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from difflib import get_close_matches
 from typing import NoReturn
 
+import torch
 from lightning.pytorch.cli import LightningArgumentParser
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lit_moe.data import RetrievalDataModule, TextDataModule
 from lit_moe.errors import UserError
@@ -15,6 +19,19 @@ from lit_moe.models.language import Settings
 
 TYPES = {"int": "a whole number", "float": "a finite number", "bool": "true or false", "str": "text"}
 TYPES["list"] = "a list, as in [a, b]"
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Turn the mistakes that come to light only once the trainer runs into a `UserError`."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise UserError("The device ran out of memory. Lower batch_size, seq_len or the model's size.") from error
+    except (MisconfigurationException, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not str(error).startswith("Early stopping"):
+            raise
+        raise UserError(f"trainer: {' '.join(str(error).split())[:400]}") from error
 
 
 class ShortErrors(LightningArgumentParser):

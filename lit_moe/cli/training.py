@@ -5,12 +5,11 @@ import shlex
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import product, starmap
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning import Callback
 
 from lit_moe import callbacks
@@ -20,6 +19,7 @@ from lit_moe.cli.arguments import Arguments, as_argument, read_config, saved_set
 from lit_moe.cli.csv_logger import MetricsFile
 from lit_moe.cli.lightning_cli import Cli
 from lit_moe.cli.memory import check_memory
+from lit_moe.cli.messages import explained
 from lit_moe.cli.wandb_logger import WandbRecord
 from lit_moe.errors import UserError
 from lit_moe.models import LanguageModel
@@ -55,10 +55,11 @@ class Run:
     def __init__(self, command: str, args: list[str]) -> None:
         for library in ("lightning.pytorch", "lightning.fabric"):
             logging.getLogger(library).setLevel(logging.WARNING)
+        logging.getLogger("lightning.pytorch.profilers").setLevel(logging.INFO)  # Their results are log messages.
         if command == "validate":  # It has no use for the state of the callbacks that trained the checkpoint.
             warnings.filterwarnings("ignore", message="Be aware that when using `ckpt_path`")
         self.command, typed = command, Arguments.read(args)
-        self.ckpt_path = typed.paths.get("ckpt_path")
+        self.ckpt_path, self.init_from = typed.paths.get("ckpt_path"), typed.paths.get("init_from")
         self.resuming = command == "fit" and self.ckpt_path is not None
         self.cli = Cli(command, self._with_saved_settings(typed))
         self.model, self.data = self.cli.model, self.cli.datamodule
@@ -71,23 +72,30 @@ class Run:
         self.wandb = None if options.chosen_mode == "disabled" else WandbRecord(self.folder, options)
         loggers = [self.metrics, self.wandb] if self.wandb else [self.metrics]
         self.trainer = self.cli.make_trainer(self._callbacks(), loggers, [AtomicCheckpointIO()])
-        self._check()
+        self._check(typed)
+        if command == "fit":
+            self.cli.count_epochs_as_steps()
+        for note in self._notes(typed):
+            self.say(f"Note: {note}")
 
     def _with_saved_settings(self, typed: Arguments) -> list[str]:
         """Put what a checkpoint and its run supply before the user's arguments, which therefore win."""
         self.checkpoint: dict[str, Any] = {}
         self.source = run_folder.folder_of(self.ckpt_path) if self.ckpt_path and self.resuming else None
         self.source_config = read_config(self.source / "config.yaml") if self.source else {}
+        self.source_config.pop("run_dir", None)
         configs, args = [self.source_config], typed.args
-        if self.ckpt_path and "init_from" in typed.paths:
+        if self.ckpt_path and self.init_from:
             raise UserError("Give --ckpt_path, to resume or validate, or --init_from, to start a new run; not both.")
-        if path := self.ckpt_path or typed.paths.get("init_from"):
+        if path := self.ckpt_path or self.init_from:
             self.checkpoint, saved = saved_settings(path, with_precision=self.ckpt_path is not None)
             if self.source:  # Its config may name the user's own classes.
                 saved["model"].pop("class_path")
                 saved["data"].pop("class_path")
+            if "data.corpus" in typed.keys and not self.resuming:  # Or the old text would be scored as the new.
+                saved["data"]["init_args"].pop("val_corpus", None)
             configs.append(saved)
-        if "max_epochs" in typed.trainer_keys and "max_steps" not in typed.trainer_keys:
+        if "trainer.max_epochs" in typed.keys and "trainer.max_steps" not in typed.keys:
             args = [*args, "--trainer.max_steps=-1"]
         return [*map(as_argument, filter(None, configs)), *args]
 
@@ -101,7 +109,7 @@ class Run:
 
     def _callbacks(self) -> list[Callback]:
         config = self.cli.config
-        chosen: list[Callback] = [callbacks.FinalValidation(), callbacks.Throughput()]
+        chosen: list[Callback] = [callbacks.Throughput()]
         if isinstance(self.model, LanguageModel):
             chosen += [
                 callbacks.Perplexity(),
@@ -121,10 +129,11 @@ class Run:
             chosen.append(callbacks.Checkpoints(self.folder / "checkpoints", config.checkpoint_seconds))
         return chosen
 
-    def _check(self) -> None:
+    def _check(self, typed: Arguments) -> None:
         """Meet every mistake that can be met before a folder is made or a process is started."""
         model, data, seed = self.model, self.data, self.cli.config.seed_everything
-        if self.source and seed != (saved := self.source_config.get("seed_everything", seed)):
+        saved = self.source_config.get("seed_everything", self.checkpoint.get("lit_moe", {}).get("seed"))
+        if self.resuming and "seed_everything" in typed.keys and saved not in (None, seed):
             raise UserError(f"A resumed run keeps its seed, {saved}. To start a new run from it, use --init_from.")
         if type(data).__name__ != model.data_kind and type(data).__module__.startswith("lit_moe"):
             raise UserError(f"{type(model).__name__} needs {model.data_kind}, not {type(data).__name__}.")
@@ -149,55 +158,62 @@ class Run:
             data.tokenizer.encode(self.cli.config.samples.prompt)
         check_memory(model, data, self.trainer, training=self.command == "fit")
 
+    def _notes(self, typed: Arguments) -> Iterator[str]:
+        """Yield what the user would otherwise not expect of this run."""
+        if isinstance(self.model, LanguageModel) and self.command == "fit":
+            for name, reason in self.model.recipe.idle().items():
+                if f"model.{name}" in typed.keys:
+                    yield f"{name} does not change training while {reason}."
+        if self.resuming and not self.source:
+            yield (
+                "the checkpoint is not in its run's folder, so the trainer's settings are your flags and the defaults: "
+                f"the schedule ends at step {self.trainer.max_steps}."
+            )
+        if self.source and self.cli.config.wandb.mode == "online" and "wandb.mode" not in typed.keys:
+            yield f"W&B is online, as {self.source / 'config.yaml'} says."
+
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Open the run's folder and logs on rank 0, and close them however the run ends."""
-        exit_code, first = 1, self.trainer.is_global_zero
-        if first:
-            self._open()
-        self.checkpoint = {}  # Windows cannot replace a file that is still mapped.
+        first = self.trainer.is_global_zero
         try:
-            with private_rendezvous(self.trainer):
-                yield
-            exit_code = 0
+            with self._opened() if first else nullcontext(), private_rendezvous(self.trainer):
+                self.checkpoint = {}  # Windows cannot replace a file that is still mapped.
+                with explained():
+                    yield
         except Stopped:
             resume = ["lit-moe", "fit", "--ckpt_path", str(self.folder / "checkpoints" / "last.ckpt")]
             self.say(f"Stopped after step {self.trainer.global_step}. To resume: {shlex.join(resume)}")
             raise
-        except torch.OutOfMemoryError as error:
-            raise UserError("The device ran out of memory. Lower batch_size, seq_len or the model's size.") from error
         except UserError:
             if not first:
                 sys.exit(0 if self.trainer.local_rank else 2)  # Rank 0 has met it too, and reports it.
             raise
-        finally:
-            if first:
-                self.say(f"The run is in {self.folder}")
-                if self.wandb:
-                    self.say(self.wandb.finish(exit_code))
 
-    def _open(self) -> None:
+    @contextmanager
+    def _opened(self) -> Iterator[None]:
         # Without its folder and the checkpoint that it resumed, the config starts the same run afresh.
         config = self.cli.config.clone()
         config.run_dir = None
         config.ckpt_path = str(Path(self.ckpt_path).absolute()) if self.ckpt_path and not self.resuming else None
-        config.init_from = config.init_from and str(Path(config.init_from).absolute())
+        config.init_from = self.init_from and str(Path(self.init_from).absolute())
         text = self.cli.parser.dump(config, skip_unset=False, skip_validation=True)
-        if self.in_place:
-            run_folder.replace_text(self.folder / "config.yaml", text)
-            self.metrics.keep_until(self.checkpoint["global_step"])
-        else:
-            run_folder.claim(self.folder, text)
-        if self.wandb:
-            arch = getattr(self.model, "arch", None)
-            # The heat map stands for these: a panel each could be hundreds.
-            loads = product(arch.expert_layers, range(arch.n_experts)) if arch else ()
-            try:
+        with (run_folder.resuming if self.in_place else run_folder.starting)(self.folder, text):
+            if self.wandb:
+                arch = getattr(self.model, "arch", None)
+                # The heat map stands for these: a panel each could be hundreds.
+                loads = product(arch.expert_layers, range(arch.n_experts)) if arch else ()
                 self.wandb.start(self.cli.flat_config(), starmap("router/layer_{}/load/expert_{}".format, loads))
-            except UserError:
-                if not self.in_place:
-                    run_folder.release(self.folder)
-                raise
+            if self.in_place:
+                self.metrics.keep_until(self.checkpoint["global_step"])
+            exit_code = 1
+            try:
+                yield
+                exit_code = 0
+            finally:
+                lines = [f"The run is in {self.folder}", *([self.wandb.finish(exit_code)] if self.wandb else [])]
+                if exit_code == 0 or run_folder.has_results(self.folder):
+                    self.say("\n".join(lines))
 
     def summarise(self, keys: tuple[str, ...]) -> None:
         """Print the latest value of each of these metrics that the run has."""

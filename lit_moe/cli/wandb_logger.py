@@ -59,7 +59,7 @@ class WandbRecord(WandbLogger):
         run_id = continued[-1] if continued else (not ids and os.environ.get("WANDB_RUN_ID")) or secrets.token_hex(4)
         super().__init__(
             name=options.name or os.environ.get("WANDB_NAME") or folder.absolute().name,
-            save_dir=folder,
+            save_dir=folder.absolute(),  # W&B's own process may have another working folder.
             id=run_id,
             project=options.project or os.environ.get("WANDB_PROJECT") or "lit-moe",
             entity=options.entity,
@@ -71,7 +71,7 @@ class WandbRecord(WandbLogger):
         )
         del self._wandb_init["anonymous"]  # Lightning passes it, and W&B warns that it is gone.
         self._row: dict[str, Any] = {}
-        self._failed = False
+        self._step, self._failed = 0, False
 
     def start(self, config: Mapping[str, Any], hidden: Iterable[str]) -> None:
         """Open the run, with its resolved config, and with no panels for the `hidden` keys."""
@@ -93,6 +93,7 @@ class WandbRecord(WandbLogger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        step = self._step = max(step or 0, self._step)  # Lightning's own `log` counts one step behind.
         if step != self._row.get(STEP):
             self.save()
         self._row |= {**metrics, STEP: step}

@@ -31,6 +31,14 @@ class Module(LightningModule):
     def setup(self, stage: str) -> None:
         check_strategy(self.trainer, getattr(self, "arch", None))
         prepare_threads(self.trainer)
+        if stage == "fit" and not self.training:  # `load` returns evaluation mode, and Lightning would keep it.
+            self.train()
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        trainer = self.trainer
+        last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+        if trainer.global_step == trainer.max_steps or last_epoch:
+            trainer.should_stop = True  # Lightning validates before it obeys this, wherever the interval falls.
 
     @property
     def stepped(self) -> bool:
@@ -56,7 +64,7 @@ class Module(LightningModule):
     def record_validation(self, values: Mapping[str, float]) -> None:
         """Like `record`, at the end of validation, for values that `Trainer.validate` should return too."""
         # Lightning warns unless it synchronises, and the maximum of equal values is exact.
-        dtype = torch.float64 if self.device.type == "cpu" else torch.float32
+        dtype = torch.float32 if self.device.type == "mps" else torch.float64
         for name, value in {**values, "step": self.global_step}.items():
             self.log(name, torch.tensor(value, dtype=dtype, device=self.device), reduce_fx="max", sync_dist=True)
 

@@ -25,6 +25,9 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise UserError(f"{path} is truncated, or is not a checkpoint.")
     foreign = UserError(f"{path} is not a lit_moe checkpoint.")
     try:
+        with zipfile.ZipFile(path) as archive:  # torch writes checksums, but would read flipped bits as weights.
+            if member := archive.testzip():
+                raise zipfile.BadZipFile(member)
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         raise foreign from error

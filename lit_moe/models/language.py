@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from lightning_utilities import apply_to_collection
 from torch import Tensor
+from torch._functorch import config as functorch_config
 
 from lit_moe.data import IGNORE, Batch, Tokenizer
 from lit_moe.errors import UserError
@@ -17,7 +18,7 @@ from lit_moe.metrics import LanguageScore
 from lit_moe.models.optimizer import Optimizer
 from lit_moe.models.recipe import Recipe
 from lit_moe.models.text import TextModel
-from lit_moe.nn import Architecture, Output, State
+from lit_moe.nn import Architecture, Output, State, Transformer
 from lit_moe.nn.block import BlockState
 from lit_moe.ops import balance_loss, z_loss
 from lit_moe.parallel.shards import all_rows, local, total_norm
@@ -31,6 +32,24 @@ class Settings(Recipe, Architecture):
         Architecture.__post_init__(self)
         Recipe.__post_init__(self)
 
+    def idle(self) -> dict[str, str]:
+        """Return the settings that are not at their defaults and cannot change training, each with the reason."""
+        idle_under = {
+            ("overflow", "none"): ("capacity_factor", "priority"),
+            ("overflow", "pad"): ("capacity_factor", "priority"),
+            ("mixer", "fast_weights"): ("alibi",),
+            ("optimizer", "adamw"): ("muon_steps", "adam_lr_ratio", "embedding_lr_ratio", "momentum"),
+            ("optimizer", "sgd"): ("muon_steps", "adam_lr_ratio", "embedding_lr_ratio", "beta1", "beta2"),
+            ("schedule", "constant"): ("decay_share", "final_lr_ratio"),
+            ("schedule", "noam"): ("decay_share", "final_lr_ratio"),
+        }
+        return {
+            name: f"{cause} is {value}"
+            for (cause, value), names in idle_under.items()
+            for name in names
+            if getattr(self, cause) == value and getattr(self, name) != getattr(Settings, name)
+        }
+
 
 class LanguageModel(TextModel):
     """Trains a transformer to predict the next token. Its steps hand callbacks the `routings` and a token `mask`.
@@ -43,7 +62,7 @@ class LanguageModel(TextModel):
     def __init__(self, vocab_size: int | None = None, tokenizer: Tokenizer | None = None, **settings: Any) -> None:
         values = Settings(**settings)
         super().__init__(values, vocab_size, tokenizer)
-        self.recipe: Recipe = values
+        self.recipe = values
         self.save_hyperparameters(asdict(values) | {"vocab_size": self.hparams.get("vocab_size")})
         self.val_score = LanguageScore()
         self.step_losses: dict[str, float] = {}
@@ -66,7 +85,7 @@ class LanguageModel(TextModel):
         if trainer.ckpt_path is None or self._seed is None:
             self._seed, self._carried = trainer.strategy.broadcast(torch.initial_seed()), None
         self._carried = apply_to_collection(self._carried, Tensor, Tensor.to, self.device)
-        self._compiled = torch.compile(self.net.__call__) if self.recipe.compile else None
+        self._compiled = _compile(self.net) if self.recipe.compile else None
         self._longest = 0
         self._losses.clear()
         self._loads.clear()
@@ -156,6 +175,7 @@ class LanguageModel(TextModel):
         self._loads.clear()
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        super().on_train_batch_end(outputs, batch, batch_idx)
         if not self.stepped:
             return
         if self.logs_step:
@@ -208,12 +228,17 @@ class LanguageModel(TextModel):
 
     def check_resumable(self, checkpoint: Mapping[str, Any]) -> None:
         """Refuse a checkpoint whose optimizer state this model cannot go on with."""
-        saved = checkpoint["hyper_parameters"]["optimizer"]
+        saved = checkpoint["hyper_parameters"].get("optimizer")
         if saved != self.recipe.optimizer or not checkpoint.get("optimizer_states"):
             raise UserError(
                 f"The checkpoint has no state for the optimizer {self.recipe.optimizer}, so the run cannot resume. "
                 "To start a new run from its weights, use --init_from."
             )
+
+
+def _compile(net: Transformer) -> Callable[..., Output]:
+    # By default torch would trace the backward pass under autocast too, and round the router's gradient.
+    return functorch_config.patch(backward_pass_autocast="off")(torch.compile(net.__call__))
 
 
 class SwitchLM(LanguageModel):

@@ -47,7 +47,7 @@ class RetrievalModel(Module):
         """Make the weights for that many keys, unless they exist."""
         if self.n_keys is not None:
             if n_keys != self.n_keys:
-                raise UserError(f"This model was built for n_keys {self.n_keys}; got {n_keys}.")
+                raise UserError(f"The weights and the data differ in n_keys: {self.n_keys} and {n_keys}.")
             return
         self.n_keys, width = n_keys, int(2.2 * n_keys)
         self.embedding = nn.Parameter(torch.randn(n_keys, width))
@@ -104,6 +104,7 @@ class RetrievalModel(Module):
         return loss
 
     def on_train_batch_end(self, outputs: Any, batch: Pairs, batch_idx: int) -> None:
+        super().on_train_batch_end(outputs, batch, batch_idx)
         if self.stepped and self.logs_step:
             self.record({"train/loss": self.trainer.strategy.reduce(self._loss).item()})
 
@@ -112,6 +113,12 @@ class RetrievalModel(Module):
 
     def on_validation_epoch_end(self) -> None:
         self.record_validation({"val/loss": self._loss.item()})
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        for name, saved in checkpoint["hyper_parameters"].items():
+            if (ours := self.hparams[name]) != saved:
+                raise UserError(f"{name} cannot change: the checkpoint has {saved}, not {ours}.")
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         self.build(len(state_dict["embedding"]))

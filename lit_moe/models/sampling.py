@@ -10,7 +10,7 @@ from lit_moe.errors import check_range
 from lit_moe.nn import Transformer, decoder
 
 PROMPT_CHUNK = 1024  # A long prompt is read in pieces, so that memory does not grow with it.
-WORTH_COMPILING = 64  # Fewer tokens than this are done in torch sooner than numba is imported.
+WORTH_COMPILING = 64  # For fewer tokens, importing numba takes longer than sampling in torch.
 
 
 @dataclass(frozen=True)

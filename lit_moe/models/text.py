@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -164,7 +165,7 @@ class TextModel(Module):
 
     def adopt(self, checkpoint: Mapping[str, Any]) -> None:
         """Take a checkpoint's vocabulary and window, refusing it if its weights are for another shape of model."""
-        saved = checkpoint["hyper_parameters"]
+        saved = asdict(Architecture()) | checkpoint["hyper_parameters"]
         for name in FIXED:
             if (ours := getattr(self.arch, name)) != saved[name]:
                 raise UserError(f"{name} cannot change: the checkpoint's weights are for {saved[name]}, not {ours}.")

@@ -70,8 +70,12 @@ class Transformer(nn.Module):
             if isinstance(module, SoftmaxAttention):
                 module.window = window
 
+    @property
+    def routed_parameters(self) -> int:
+        """The number of parameters in the routed experts."""
+        return sum(weight.numel() for switch in self.switches.values() for weight in switch.experts.parameters())
+
     def count_parameters(self) -> tuple[int, int]:
         """Return the number of all parameters, and of those that one token uses."""
-        total = sum(parameter.numel() for parameter in self.parameters())
-        routed = sum(weight.numel() for switch in self.switches.values() for weight in switch.experts.parameters())
+        total, routed = sum(parameter.numel() for parameter in self.parameters()), self.routed_parameters
         return total, total - routed + routed * self.arch.top_k // max(1, self.arch.n_experts)

@@ -29,7 +29,7 @@ def callbacks():
 
 @pytest.mark.parametrize("with_logger", [False, True])
 @pytest.mark.parametrize(
-    "settings", [{}, {"n_layers": 1, "n_experts": 1}, {"overflow": "pad", "top_k": 2, "bias_rate": 0.1}]
+    "settings", [{}, {"n_layers": 1, "n_experts": 1}, {"overflow": "pad", "top_k": 2, "bias_rate": 0.001}]
 )
 def test_the_callbacks_work_with_another_logger_or_none(text_file, tmp_path, with_logger, settings):
     logger = with_logger and CSVLogger(tmp_path, name="", version="")
@@ -41,16 +41,18 @@ def test_the_callbacks_work_with_another_logger_or_none(text_file, tmp_path, wit
     assert sum(value for name, value in values.items() if "layer_0/load" in name) == pytest.approx(1)
     assert values["params/total"] == sum(parameter.numel() for parameter in model.parameters())
     assert ("router/layer_0/padding" in values) == ("overflow" in settings)
-    assert (values.get("router/layer_0/bias_range", 0) > 0) == ("bias_rate" in settings)
+    if (bias := model.net.switches[0].bias) is not None:
+        assert values["router/layer_0/bias_range"] == bias.max() - bias.min() > 0
     if with_logger:
         assert "router/layer_0/max_violation" in (tmp_path / "metrics.csv").read_text()
 
 
 def test_the_load_is_that_of_every_validation_token_and_no_padding(text_file):
-    data = TextDataModule(text_file, seq_len=1000)  # One window, and shorter than a batch.
+    data = TextDataModule(text_file, seq_len=16)  # The last of 25 windows has one place of padding.
     data.setup()
     model, run = SwitchLM(tokenizer=data.tokenizer, **TINY), trainer(callbacks=[ExpertLoad()])
-    load = model(torch.tensor(data.val_tokens[None, :-1]).long()).routings[1].load
+    windows = torch.tensor(data.val_tokens[None, :-1]).long().split(16, dim=1)
+    load = sum(model(window).routings[1].load for window in windows)
     run.validate(model, data, verbose=False)
     assert [run.callback_metrics[f"router/layer_1/load/expert_{i}"] for i in range(4)] == pytest.approx(load / 399)
 

@@ -179,3 +179,18 @@ def test_250_steps_on_shakespeare_reach_a_loss_below_2_1(preset):
     main(["validate", "--ckpt_path=r/checkpoints/best.ckpt", "--run_dir=v", *QUIET])
     assert metric(Path("v"), "val/loss")[250] == metric(Path("r"), "val/loss")[250] < 2.1
     assert metric(Path("v"), "val/tokens")[250] == 111_539
+
+
+def test_a_flag_that_cannot_change_training_gets_a_note(flags, capsys):
+    main(["fit", *flags, "--model.capacity_factor=0.5", "--model.muon_steps=3"])
+    notes = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Note")]
+    assert notes == ["Note: capacity_factor does not change training while overflow is none."]
+
+
+def test_validating_on_other_text_forgets_the_runs_validation_file(flags, text_file):
+    Path("held.txt").write_text(text_file.read_text()[:50], newline="")
+    Path("other.txt").write_text(text_file.read_text()[:1000], newline="")
+    main(["fit", *flags, "--data.val_corpus=held.txt", "--run_dir=run"])
+    other = ["--data.corpus=other.txt", "--wandb.mode=disabled", "--run_dir=score"]
+    main(["validate", "--ckpt_path=run/checkpoints/last.ckpt", *other])
+    assert (metric(Path("run"), "val/tokens"), metric(Path("score"), "val/tokens")) == ({4: 49}, {4: 99})

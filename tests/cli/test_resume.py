@@ -14,6 +14,7 @@ from helpers import checkpoint, command, metric, wandb_records
 
 from lit_moe import load
 from lit_moe.cli import main
+from lit_moe.cli.training import Run
 
 RUN, RESUME = Path("run"), ["fit", "--ckpt_path=run/checkpoints/last.ckpt"]
 NOISY = ["--model.dropout=0.2", "--model.router_jitter=0.1", "--model.bias_rate=0.01", "--model.average_decay=0.9"]
@@ -105,6 +106,45 @@ def test_a_changed_corpus_is_refused_and_the_run_is_untouched(flags, text_file, 
     assert exit_code([*RESUME, "--trainer.max_steps=9"]) == 2
     assert "mine.txt is not the text" in capsys.readouterr().err
     assert (RUN / "config.yaml").read_text() == before
+
+
+def test_a_resume_that_is_refused_late_keeps_the_old_config(finished):
+    shutil.copytree(finished, RUN)
+    assert exit_code([*RESUME, "--trainer.max_steps=6", "--wandb.mode=offline", "--wandb.project=a/b"]) == 2
+    assert (RUN / "config.yaml").read_text() == (finished / "config.yaml").read_text()
+
+
+def test_a_run_that_is_still_going_cannot_be_resumed(finished, capsys):
+    shutil.copytree(finished, RUN)
+    with Run("fit", [*RESUME[1:], "--trainer.max_steps=6"]).recording():
+        assert exit_code([*RESUME, "--trainer.max_steps=7"]) == 2
+    assert "still going" in capsys.readouterr().err
+    assert "max_steps: 6" in (RUN / "config.yaml").read_text()
+
+
+def test_a_run_counted_in_epochs_resumes_exactly(flags):
+    flags = ["fit", *(flag for flag in flags if "max_steps" not in flag), *NOISY, "--data.batch_size=64"]
+    flags += ["--trainer.max_epochs=3", "--trainer.val_check_interval=0.5"]
+    main([*flags, "--run_dir=whole"])
+    assert exit_code([*flags, "--run_dir=run", callback("Signal", steps=[5], name="SIGTERM")]) == 143
+    main(RESUME)
+    assert list(metric(RUN, "val/loss")) == [4, 8, 9]  # 3,600 tokens hold three batches of 64 × 16.
+    assert_same_run(RUN, Path("whole"))
+
+
+def test_lightnings_own_logging_keeps_one_row_a_step_across_a_resume(flags):
+    main(["fit", *flags, "--trainer.callbacks+=LearningRateMonitor", "--run_dir=run"])
+    main([*RESUME, "--trainer.max_steps=6"])
+    steps = [int(line.partition(",")[0]) for line in (RUN / "metrics.csv").read_text().splitlines()[1:]]
+    assert steps == list(range(7))
+
+
+def test_a_checkpoint_away_from_its_folder_says_what_it_lacks_and_keeps_its_seed(finished, capsys):
+    shutil.copy(finished / "checkpoints/last.ckpt", "moved.ckpt")
+    resume = ["fit", "--ckpt_path=moved.ckpt", "--trainer.max_steps=5", "--wandb.mode=disabled"]
+    assert exit_code([*resume, "--seed_everything=3"]) == 2
+    main(resume)
+    assert "the schedule ends at step 5" in capsys.readouterr().out
 
 
 def test_an_offline_run_is_grouped_with_its_first_part(flags):

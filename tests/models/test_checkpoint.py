@@ -99,3 +99,29 @@ def test_a_truncated_file_is_refused_by_name(saved, tmp_path, share):
     (tmp_path / "cut.ckpt").write_bytes(whole[: int(len(whole) * share)])
     with pytest.raises(UserError, match=r"cut\.ckpt is truncated"):
         load(tmp_path / "cut.ckpt")
+
+
+def test_one_flipped_bit_in_the_weights_is_noticed(saved, tmp_path):
+    model, path = saved
+    whole = bytearray(path.read_bytes())
+    whole[whole.index(model.net.head.weight.detach().numpy().tobytes()) + 3] ^= 1
+    (tmp_path / "flipped.ckpt").write_bytes(whole)
+    with pytest.raises(UserError, match=r"flipped\.ckpt is damaged"):
+        load(tmp_path / "flipped.ckpt")
+
+
+def test_a_setting_that_a_checkpoint_lacks_takes_its_default(saved, tmp_path):
+    model, path = saved
+    checkpoint = torch.load(path)
+    del checkpoint["hyper_parameters"]["shared_experts"]
+    torch.save(checkpoint, tmp_path / "older.ckpt")
+    assert load(tmp_path / "older.ckpt").arch == model.arch
+
+
+def test_a_loaded_model_trains_in_training_mode_and_validates_its_last_step(saved, text_file):
+    model, run = load(saved[1]), trainer(max_steps=2)
+    modes = []
+    model.net.register_forward_hook(lambda net, *_: modes.append(net.training))
+    run.fit(model, TextDataModule(text_file, seq_len=8))
+    assert modes[:3] == [True, True, False]
+    assert "val/loss" in run.callback_metrics

@@ -80,10 +80,13 @@ def test_a_resumed_run_ends_with_the_same_weights_and_loads_alone(tmp_path):
     fit(6, tmp_path / "last.ckpt")
     model = load(tmp_path / "last.ckpt")
     torch.testing.assert_close(model.state_dict(), whole, atol=0, rtol=0)
-    with pytest.raises(UserError, match="n_keys 6; got 7"):
+    with pytest.raises(UserError, match="n_keys: 6 and 7"):
         trainer().validate(model, RetrievalDataModule("update", 7))
+    fresh = RetrievalModel(**model.hparams)
     with pytest.raises(UserError, match="n_keys"):
-        trainer().validate(RetrievalModel(), RetrievalDataModule(n_keys=7), ckpt_path=tmp_path / "last.ckpt")
+        trainer().validate(fresh, RetrievalDataModule(n_keys=7), ckpt_path=tmp_path / "last.ckpt")
+    with pytest.raises(UserError, match="rule cannot change"):
+        trainer().validate(RetrievalModel(), RetrievalDataModule(n_keys=6), ckpt_path=tmp_path / "last.ckpt")
 
 
 def test_text_is_refused(tmp_path, monkeypatch):

@@ -28,7 +28,7 @@ def train(name):
     trainer = Trainer(
         **{"accelerator": "cpu", "devices": devices, "strategy": STRATEGIES[name], "max_steps": 2, "logger": False},
         **{"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False},
-        callbacks=[callbacks.Perplexity(), callbacks.ExpertLoad(), callbacks.FinalValidation()],
+        callbacks=[callbacks.Perplexity(), callbacks.ExpertLoad()],
         val_check_interval=2,
     )
     with private_rendezvous(trainer):

@@ -217,7 +217,7 @@ def build(folder, case, strategy, world, home):
     model = SwitchLM(**MODEL | settings)
     data = TextDataModule(folder / "train.txt", folder / "val.txt", SEQ_LEN, GLOBAL_BATCH // world, **data)
     recorders = [callbacks.Perplexity(), callbacks.ExpertLoad(), callbacks.ParameterCount(), callbacks.Traffic()]
-    recorders += [callbacks.Throughput(), callbacks.FinalValidation(), callbacks.TextSamples("the", 4)]
+    recorders += [callbacks.Throughput(), callbacks.TextSamples("the", 4)]
     trainer = Trainer(
         **{"accelerator": "cpu", "devices": world, "strategy": STRATEGIES[strategy](), "default_root_dir": home},
         **{"max_steps": 3, "log_every_n_steps": 1, "val_check_interval": 100, "check_val_every_n_epoch": None},

@@ -80,7 +80,7 @@ def test_the_reference_run_clips_and_moves_every_weight(results):
     seen, end = results.seen("everything", *ONE), results.weights("everything", *ONE)
     assert torch.nn.utils.get_total_norm(seen["grads"].values()) > 5 * CLIP
     assert all((end[name] - start).abs().max() > 1e-4 for name, start in seen["start"].items())
-    experts = torch.cat([weight.flatten(1) for weight in seen["held"]])
+    experts = torch.cat([weight.flatten(1)[:, :100] for weight in seen["held"]])
     assert len(experts.unique(dim=0)) == len(experts)
 
 
