@@ -1,4 +1,4 @@
-"""Two CPU ranks against one, with one thread a rank and the same batch on each: `python -m benchmarks.parallel`."""
+"""Two CPU ranks against one, with one thread a rank and the same batch on each."""
 
 import sys
 import tempfile
@@ -33,13 +33,14 @@ class Footprint(Callback):
     def on_train_end(self, trainer: Trainer, model: Any) -> None:
         states = [tensor for state in trainer.optimizers[0].state.values() for tensor in state.values()]
         held = sum(local(tensor).untyped_storage().nbytes() for tensor in [*model.parameters(), *states])
-        torch.save((held, self.peak), Path(trainer.default_root_dir, f"rank{trainer.global_rank}.pt"))
+        torch.save((held, self.peak), Path(trainer.log_dir, f"rank{trainer.global_rank}.pt"))
 
 
-def train(preset: str | None, *flags: str) -> Fit:
+def train(preset: str | None, *flags: str, keep: Path | None = None) -> Fit:
     """Train the Switch preset with one thread a rank, with no validation and no checkpoints."""
     presets = ["--config=switch", *[f"--config={preset}"] * bool(preset)]
-    return fit(*presets, *flags, *NO_VALIDATION, "--trainer.accelerator=cpu", "--wandb.mode=disabled", threads=1)
+    quiet = *NO_VALIDATION, "--trainer.accelerator=cpu", "--wandb.mode=disabled"
+    return fit(*presets, *flags, *quiet, keep=keep, threads=1)
 
 
 def rows() -> Iterator[dict[str, Any]]:
@@ -63,7 +64,7 @@ def memory() -> dict[str, float]:
     result = {}
     for side, preset in [("process", None), ("rank", "expert_parallel")]:
         with tempfile.TemporaryDirectory() as folder:
-            train(preset, *flags, f"--trainer.default_root_dir={folder}")
+            train(preset, *flags, keep=Path(folder))
             held, peak = zip(*map(torch.load, Path(folder).glob("rank*.pt")), strict=True)
         result |= {f"{side}_bytes": max(held), f"{side}_startup_peak_bytes": max(peak)}
     return result | {"ratio": result["rank_bytes"] / result["process_bytes"], "target": 0.6}

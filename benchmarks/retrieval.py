@@ -6,7 +6,6 @@ python -m benchmarks.retrieval [--n_keys 20 80 200] [--memory DPFP-2]
 import argparse
 import csv
 import logging
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +67,6 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=ROOT / "docs" / "results" / "retrieval.csv")
     args = parser.parse_args()
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", ".*LeafSpec")
 
     rows = []
     for task, memory, rule in PUBLISHED:

@@ -85,7 +85,7 @@ def check(ours: tuple[Tensor, ...], theirs: tuple[Tensor, ...], scale: float, pr
             raise AssertionError(f"The two sides differ by {error:.1e}.")
 
 
-def row(device: str, name: str, nu: int, rule: str, shape: tuple[int, ...], precision: str) -> dict[str, Any]:
+def measure(device: str, name: str, nu: int, rule: str, shape: tuple[int, ...], precision: str) -> dict[str, Any]:
     """Check one case, then time it."""
     batch, time, heads, size = shape
     phi: FeatureMap | None = FEATURE_MAPS[name](size, nu) if name in FEATURE_MAPS else None
@@ -120,7 +120,7 @@ def row(device: str, name: str, nu: int, rule: str, shape: tuple[int, ...], prec
 def rows(device: str) -> Iterator[dict[str, Any]]:
     """Yield one row of the speed table per case."""
     for name, nu, rule, shape, precision, target in CASES[device]:
-        yield row(device, name, nu, rule, shape, precision) | {"target": float(target)}
+        yield measure(device, name, nu, rule, shape, precision) | {"target": float(target)}
 
 
 def peak_bytes(work: Callable[[], object]) -> int:

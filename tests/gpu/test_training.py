@@ -29,6 +29,8 @@ def test_the_switch_layer_matches_the_cpu(overflow, half, d_ff):
 @pytest.mark.parametrize("mixer", ["softmax", "fast_weights"])
 @pytest.mark.parametrize("overflow", ["none", "drop"])
 def test_a_pass_never_waits_for_the_device(mixer, overflow):
+    if torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("on other GPUs, grouped_mm reads the experts' sizes on the host")
     net, tokens = (
         transformer(d_model=64, d_ff=64, mixer=mixer, overflow=overflow).cuda(),
         torch.randint(11, (4, 70)).cuda(),
