@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TINY, TINY_FLAGS, trainer
+from helpers import TINY, TINY_FLAGS, metric, trainer
 
 from lit_moe import FastWeightsLM, SwitchLM, TextDataModule, load
 from lit_moe.cli import main
@@ -125,3 +125,18 @@ def test_a_loaded_model_trains_in_training_mode_and_validates_its_last_step(save
     run.fit(model, TextDataModule(text_file, seq_len=8))
     assert modes[:3] == [True, True, False]
     assert "val/loss" in run.callback_metrics
+
+
+def test_a_checkpoint_of_format_1_opens_and_resumes(tmp_path, monkeypatch):
+    # Twenty steps of a tiny hybrid with a selection bias, a moving average and carried state. The figures are those of
+    # the version that wrote it.
+    path = Path(__file__).with_name("format_1.ckpt")
+    model = load(path)
+    logits = model(model.tokenizer.encode("the old")[None]).logits[0, -1, :4]
+    assert logits.tolist() == pytest.approx([-0.46545, 0.61469, 0.99695, -0.27285], abs=1e-4)
+
+    monkeypatch.chdir(tmp_path)
+    Path("words.txt").write_text("the old cat sees a small bird.\n" * 20)
+    flags = ["--trainer.max_steps=23", "--trainer.accelerator=cpu", "--wandb.mode=disabled", "--run_dir=run"]
+    main(["fit", f"--ckpt_path={path}", *flags])
+    assert metric(Path("run"), "val/loss") == pytest.approx({23: 1.86305}, abs=1e-3)
