@@ -9,6 +9,7 @@ model:
     activation: relu
     conv_width: 0
     alibi: false
+    induction_heads: 0
     zero_init: false
     dropout: 0
     n_experts: 4

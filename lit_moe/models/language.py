@@ -37,7 +37,7 @@ class Settings(Recipe, Architecture):
         idle_under = {
             ("overflow", "none"): ("capacity_factor", "priority"),
             ("overflow", "pad"): ("capacity_factor", "priority"),
-            ("mixer", "fast_weights"): ("alibi",),
+            ("mixer", "fast_weights"): ("alibi", "induction_heads"),
             ("optimizer", "adamw"): ("muon_steps", "adam_lr_ratio", "embedding_lr_ratio", "momentum"),
             ("optimizer", "sgd"): ("muon_steps", "adam_lr_ratio", "embedding_lr_ratio", "beta1", "beta2"),
             ("schedule", "constant"): ("decay_share", "final_lr_ratio"),

@@ -18,7 +18,7 @@ from lit_moe.parallel.shards import is_sharded, split_like
 
 # Saved weights mean something else, or do not fit, under another value of these.
 FIXED = (
-    *("d_model", "n_layers", "n_heads", "d_ff", "mixer", "activation", "conv_width", "alibi"),
+    *("d_model", "n_layers", "n_heads", "d_ff", "mixer", "activation", "conv_width", "alibi", "induction_heads"),
     *("feature_map", "nu", "rule", "head_norm", "n_experts", "expert_every", "shared_experts"),
 )
 

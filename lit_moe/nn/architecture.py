@@ -34,6 +34,7 @@ class Architecture:
         activation: The feed-forward's and the experts' activation: relu, gelu or swiglu.
         conv_width: Width of the causal convolution before each mixer and feed-forward; 0 for none.
         alibi: Give softmax attention a linear distance bias. There is no other position encoding.
+        induction_heads: Softmax heads in each layer whose keys lag by one token, so that they copy from the context.
         zero_init: Start each block's output projections at zero.
         dropout: Share of each block's outputs that is zeroed in training.
         activation_checkpointing: Recompute each block in the backward pass, to save memory.
@@ -67,6 +68,7 @@ class Architecture:
     activation: str = "swiglu"
     conv_width: int = 4
     alibi: bool = True
+    induction_heads: int = 1
     zero_init: bool = True
     dropout: float = 0.0
     activation_checkpointing: bool = False

@@ -72,7 +72,7 @@ class Block(nn.Module):
 
 def _mixer(arch: Architecture) -> SoftmaxAttention | FastWeightAttention:
     if arch.mixer == "softmax":
-        return SoftmaxAttention(arch.d_model, arch.n_heads, alibi=arch.alibi)
+        return SoftmaxAttention(arch.d_model, arch.n_heads, alibi=arch.alibi, induction_heads=arch.induction_heads)
     options = {name: getattr(arch, name) for name in FAST_WEIGHT_OPTIONS}
     return FastWeightAttention(arch.d_model, arch.n_heads, **options)
 

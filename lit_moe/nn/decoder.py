@@ -23,7 +23,7 @@ Step = Callable[[np.ndarray], np.ndarray]
 FREE = {
     *("d_model", "n_layers", "n_heads", "d_ff", "mixer", "activation", "conv_width", "alibi", "nu", "head_norm"),
     *("n_experts", "expert_every", "zero_init", "dropout", "activation_checkpointing", "capacity_factor"),
-    *("overflow", "priority", "pass_through", "router_jitter", "expert_dropout"),
+    *("overflow", "priority", "pass_through", "router_jitter", "expert_dropout", "induction_heads"),
 }
 # Past this many rows × d_model, torch's threaded matrix products win.
 LARGEST = 4096
@@ -85,9 +85,11 @@ class Decoder:
 
     def _attention(self, layer: SoftmaxAttention, cache: Tensor) -> Step:
         qkv, out, slopes = _array(layer.qkv.weight), _array(layer.out.weight), _array(layer.slopes[:, 0])
-        ring, clock = _array(F.pad(cache, (0, 0, 0, layer.window - cache.shape[3]))), count(cache.shape[3])
+        keys, values = cache.unbind(dim=1)
+        ring = F.pad(torch.stack([layer.offered(keys), values], dim=1), (0, 0, 0, layer.window - keys.shape[2]))
+        arrays, clock = (_array(ring), _array(keys[:, layer.plain_heads :, -1]).copy()), count(keys.shape[2])
         linear, attend = self.kernels.linear, self.kernels.attend
-        return lambda x: linear(attend(linear(x, qkv), slopes, ring, next(clock)), out)
+        return lambda x: linear(attend(linear(x, qkv), slopes, *arrays, next(clock)), out)
 
     def _fast_weights(self, layer: FastWeightAttention, state: Tensor) -> Step:
         qkv, beta, out = _array(layer.qkv.weight), _array(layer.beta.weight), _array(layer.out.weight)

@@ -61,8 +61,11 @@ def branch_input(x: ndarray, gain: ndarray, taps: ndarray, past: ndarray) -> nda
 
 
 @kernel
-def attend(qkv: ndarray, slopes: ndarray, cache: ndarray, now: int) -> ndarray:
-    """Softmax attention. The cache is a ring, `[batch, 2, heads, window, d_head]`, and this is its token `now`."""
+def attend(qkv: ndarray, slopes: ndarray, cache: ndarray, late: ndarray, now: int) -> ndarray:
+    """Softmax attention. The cache is a ring, `[batch, 2, heads, window, d_head]`, and this is its token `now`.
+
+    `late` holds the induction heads' keys of the token before, `[batch, induction_heads, d_head]`.
+    """
     batch, _, heads, window, d_head = cache.shape
     qkv, y = qkv.reshape(batch, 3, heads, d_head), np.zeros((batch, heads, d_head), float32)
     distance = ((now - np.arange(min(now + 1, window))) % window).astype(float32)
@@ -70,8 +73,11 @@ def attend(qkv: ndarray, slopes: ndarray, cache: ndarray, now: int) -> ndarray:
     for row in range(batch):
         for head in range(heads):
             keys, values = cache[row, 0, head], cache[row, 1, head]
+            key, lagging = qkv[row, 1, head], head - heads + late.shape[1]
             for i in range(d_head):
-                keys[now % window, i], values[now % window, i] = qkv[row, 1, head, i], qkv[row, 2, head, i]
+                if lagging >= 0:
+                    key[i], late[row, lagging, i] = late[row, lagging, i], key[i]
+                keys[now % window, i], values[now % window, i] = key[i], qkv[row, 2, head, i]
             query, read = qkv[row, 0, head] * float32(d_head**-0.5), y[row, head]
             for place in range(len(scores)):
                 scores[place] = _dot(query, keys[place]) - slopes[head] * distance[place]

@@ -15,7 +15,7 @@ SETTINGS = st.fixed_dictionaries(
         "n_heads": st.sampled_from([1, 4]),
     }
 )
-MIXERS = st.fixed_dictionaries({"alibi": st.booleans()}) | st.fixed_dictionaries(
+MIXERS = st.fixed_dictionaries({"alibi": st.booleans(), "induction_heads": st.integers(0, 1)}) | st.fixed_dictionaries(
     {"mixer": st.just("fast_weights"), "nu": st.integers(1, 3), "head_norm": st.booleans()}
 )
 

@@ -23,12 +23,14 @@ MODELS = {
 each_model = pytest.mark.parametrize("settings", MODELS.values(), ids=MODELS)
 
 
-@given(st.sampled_from([1, 7, 128, 129, 300]), st.sampled_from([1, 5, 128, 400]), st.booleans())
-def test_attention_matches_a_banded_mask_with_alibi(time, window, half):
+@given(st.sampled_from([1, 7, 128, 129, 300]), st.sampled_from([1, 5, 128, 400]), st.booleans(), st.integers(0, 2))
+def test_attention_matches_a_banded_mask_with_alibi(time, window, half, induction_heads):
     torch.manual_seed(0)
-    layer, x = SoftmaxAttention(8, 2, window), torch.randn(2, time, 8, requires_grad=True)
+    layer = SoftmaxAttention(8, 2, window, induction_heads=induction_heads)
+    x = torch.randn(2, time, 8, requires_grad=True)
     q, k, v = layer.qkv(x).view(2, time, 3, 2, 4).permute(2, 0, 3, 1, 4)
     distance = torch.arange(time)[:, None] - torch.arange(time)
+    k = torch.stack([(distance == (head >= 2 - induction_heads)).float() @ k[:, head] for head in range(2)], dim=1)
     scores = q @ k.mT / 2 - torch.tensor([2**-4, 2**-8]).view(2, 1, 1) * distance
     weights = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf).softmax(dim=-1)
     expected = layer.out((weights @ v).transpose(1, 2).flatten(2))
@@ -37,6 +39,13 @@ def test_attention_matches_a_banded_mask_with_alibi(time, window, half):
     grad, tolerance = torch.randn_like(x), {"atol": 0.03, "rtol": 0.03} if half else {}
     torch.testing.assert_close(ours, expected, **tolerance)
     torch.testing.assert_close(*(torch.autograd.grad(y, x, grad) for y in (ours, expected)), **tolerance)
+
+
+def test_an_untrained_induction_head_reads_what_followed_the_same_token():
+    layer, x = SoftmaxAttention(64, 1, induction_heads=1), torch.randn(1, 30, 64)
+    x[0, -1] = x[0, 10]
+    values = layer.out(layer.qkv(x)[0, :, 128:])
+    assert F.cosine_similarity(layer(x).output[0, -1:], values).argmax() == 11
 
 
 @given(st.integers(1, 9), st.integers(1, 5))
