@@ -127,16 +127,23 @@ def test_a_loaded_model_trains_in_training_mode_and_validates_its_last_step(save
     assert "val/loss" in run.callback_metrics
 
 
-def test_a_checkpoint_of_format_1_opens_and_resumes(tmp_path, monkeypatch):
-    # Twenty steps of a tiny hybrid with a selection bias, a moving average and carried state. The figures are those of
-    # the version that wrote it.
-    path = Path(__file__).with_name("format_1.ckpt")
+@pytest.mark.parametrize(
+    ("name", "first_logits", "resumed_loss"),
+    [
+        ("switch", [-1.0446, 1.1799, 1.1698, -1.1492], 1.72871),
+        ("hybrid", [-0.46545, 0.61469, 0.99695, -0.27285], 1.86305),
+    ],
+)
+def test_a_checkpoint_of_format_1_opens_and_resumes(tmp_path, monkeypatch, name, first_logits, resumed_loss):
+    # Twenty steps of a tiny model; the hybrid has a selection bias, a moving average and carried state. The figures are
+    # those of the version that wrote it.
+    path = Path(__file__).with_name("format_1") / f"{name}.ckpt"
     model = load(path)
     logits = model(model.tokenizer.encode("the old")[None]).logits[0, -1, :4]
-    assert logits.tolist() == pytest.approx([-0.46545, 0.61469, 0.99695, -0.27285], abs=1e-4)
+    assert logits.tolist() == pytest.approx(first_logits, abs=1e-4)
 
     monkeypatch.chdir(tmp_path)
     Path("words.txt").write_text("the old cat sees a small bird.\n" * 20)
     flags = ["--trainer.max_steps=23", "--trainer.accelerator=cpu", "--wandb.mode=disabled", "--run_dir=run"]
     main(["fit", f"--ckpt_path={path}", *flags])
-    assert metric(Path("run"), "val/loss") == pytest.approx({23: 1.86305}, abs=1e-3)
+    assert metric(Path("run"), "val/loss") == pytest.approx({23: resumed_loss}, abs=1e-3)
