@@ -66,6 +66,6 @@ def fit(*args: str, keep: Path | None = None, threads: int | None = None) -> Fit
     return Fit(process, {name: {int(row["step"]): float(row[name]) for row in rows if row[name]} for name in rows[0]})
 
 
-def row(work: str, precision: str, peer: str, peer_seconds: float, our_seconds: float, target: float) -> dict:
+def row(work: str, precision: str, peer: str, peer_seconds: float, our_seconds: float, target: float | None) -> dict:
     """Return one line of the results table."""
     return dict(locals())

@@ -1,8 +1,8 @@
 """Two CPU ranks against one, with one thread a rank and the same batch on each."""
 
-import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +20,15 @@ WIDE = {"n_experts": 64, "d_model": 256, "d_ff": 1024, "n_layers": 2}
 
 
 class Footprint(Callback):
-    """Writes, for each rank, its resident bytes at their peak before step 1 and the bytes that it holds at the end."""
+    """Writes, for each rank, its resident bytes before step 1 and the bytes that it holds at the end."""
 
     def on_train_start(self, trainer: Trainer, model: Any) -> None:
-        if sys.platform == "win32":
-            self.peak = psutil.Process().memory_info().peak_wset
-        else:
-            import resource
-
-            self.peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        self.resident = psutil.Process().memory_info().rss
 
     def on_train_end(self, trainer: Trainer, model: Any) -> None:
         states = [tensor for state in trainer.optimizers[0].state.values() for tensor in state.values()]
         held = sum(local(tensor).untyped_storage().nbytes() for tensor in [*model.parameters(), *states])
-        torch.save((held, self.peak), Path(trainer.log_dir, f"rank{trainer.global_rank}.pt"))
+        torch.save((held, self.resident), Path(trainer.log_dir, f"rank{trainer.global_rank}.pt"))
 
 
 def train(preset: str | None, *flags: str, keep: Path | None = None) -> Fit:
@@ -52,10 +47,15 @@ def rows() -> Iterator[dict[str, Any]]:
         for preset, target in TARGETS.items():
             seconds = train(preset, *flags, PRECISION_FLAGS[precision]).step_seconds / (2 * BATCH * SEQ_LEN)
             yield row(f"`fit` on two ranks, `{preset}`, per token", precision, "one rank", alone, seconds, target)
+        # Runs that exchange nothing show how much the machine's two cores can give.
+        with ThreadPoolExecutor() as pool:
+            runs = [pool.submit(train, None, *flags, PRECISION_FLAGS[precision]) for _ in range(2)]
+        seconds = max(run.result().step_seconds for run in runs) / (2 * BATCH * SEQ_LEN)
+        yield row("Two separate `fit` runs at once, per token", precision, "one rank", alone, seconds, None)
 
 
 def memory() -> dict[str, float]:
-    """Return the bytes of parameters and optimizer state, and the peak resident bytes of starting, with wide experts.
+    """Return the bytes of parameters and optimizer state, and the resident bytes after starting, with wide experts.
 
     A rank's figure is that of the larger of two under expert parallelism.
     """
@@ -65,6 +65,6 @@ def memory() -> dict[str, float]:
     for side, preset in [("process", None), ("rank", "expert_parallel")]:
         with tempfile.TemporaryDirectory() as folder:
             train(preset, *flags, keep=Path(folder))
-            held, peak = zip(*map(torch.load, Path(folder).glob("rank*.pt")), strict=True)
-        result |= {f"{side}_bytes": max(held), f"{side}_startup_peak_bytes": max(peak)}
+            held, resident = zip(*map(torch.load, Path(folder).glob("rank*.pt")), strict=True)
+        result |= {f"{side}_bytes": max(held), f"{side}_start_bytes": max(resident)}
     return result | {"ratio": result["rank_bytes"] / result["process_bytes"], "target": 0.6}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 RACES = ("steps", "sprint", "rule", "switch", "generation", "parallel")
 BLUE, ORANGE = "#0072b2", "#e69f00"
@@ -97,6 +97,8 @@ def other_figures(results: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
             f"{r['ratio']:.3f} of all",
             "0.6 at most",
         )
+        resident = f"{r['rank_start_bytes'] / 1e6:,.0f} MB, against {r['process_start_bytes'] / 1e6:,.0f} MB alone"
+        yield "Its resident memory before the first step", resident, ""
     if r := results.get("corpus"):
         yield f"Tokenizing {r['megabytes']:,.0f} MB by character", f"{r['megabytes_per_second']:.0f} MB/s", "50 MB/s"
         yield "The memory that it adds", f"{r['extra_memory_megabytes']:.0f} MB", "500 MB at most"
@@ -141,6 +143,7 @@ def growth_plot(results: dict[str, Any]) -> Figure:
         if name == "length":
             axes.loglog(x, [y[0] * length / x[0] for length in x], ":", color="grey", label="linear")
         axes.set(title=title, xlabel=name.title(), ylabel=unit, xticks=x)
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         for axis in (axes.xaxis, axes.yaxis):
             axis.set(major_formatter=StrMethodFormatter("{x:,.0f}"), minor_formatter=NullFormatter())
         axes.legend(frameon=False)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from statistics import median
 
 from benchmarks.commands import fit, python, row
 from lit_moe.data import download
@@ -24,22 +25,26 @@ def peer(*args: str) -> tuple[dict[str, float], float, int]:
 
 def steps(device: str) -> Iterator[dict]:
     """One training step of each of labml's experiments. labml computes in float32."""
-    for preset, experts, count, target in [
-        ("labml_switch", 4, 45, 4),
-        ("labml_switch", 64, 24, 5),
-        ("labml_fast_weights", 0, 3, 12),
+    for preset, experts, count, rounds, target in [
+        ("labml_switch", 4, 30, 3, 4),
+        ("labml_switch", 64, 15, 3, 5),
+        ("labml_fast_weights", 0, 3, 1, 12),
     ]:
         if device == "cuda":
             count, target = max(count, 10), 10
-        theirs, _, their_bytes = peer("labml", device, str(count), str(experts))
         work = f"`fit` step, `{preset}`" + (f", {experts} experts" if experts else "")
         flags = [f"--config={preset}", f"--model.n_experts={experts}", f"--trainer.accelerator={device}"]
         flags += [f"--trainer.max_steps={2 * count}", f"--trainer.log_every_n_steps={max(1, count // 3)}"]
-        for precision in dict.fromkeys([default_precision(device), "float32"]):
-            ours = fit(*flags, *NO_VALIDATION, PRECISION_FLAGS[precision])
-            goal = target if precision == "bfloat16" else None
-            result = row(work, precision, "labml, float32", theirs["step_seconds"], ours.step_seconds, goal)
-            yield result | ({"peer_bytes": their_bytes, "our_bytes": ours.process.bytes} if device == "cpu" else {})
+        their_seconds, ours = [], {default_precision(device): [], "float32": []}
+        for _ in range(rounds):  # In turns, because the machine's speed drifts.
+            theirs, _, their_bytes = peer("labml", device, str(count), str(experts))
+            their_seconds.append(theirs["step_seconds"])
+            for precision, runs in ours.items():
+                runs.append(fit(*flags, *NO_VALIDATION, PRECISION_FLAGS[precision]))
+        for precision, runs in ours.items():
+            goal, seconds = target if precision == "bfloat16" else None, median(run.step_seconds for run in runs)
+            result = row(work, precision, "labml, float32", median(their_seconds), seconds, goal)
+            yield result | ({"peer_bytes": their_bytes, "our_bytes": runs[0].process.bytes} if device == "cpu" else {})
 
 
 def sprint() -> Iterator[dict]:
