@@ -90,9 +90,9 @@ def rows(device: str) -> Iterator[dict]:
             torch.testing.assert_close(output(ours.to(device), batches[0]), expected, atol=1e-4, rtol=1e-4)
         layers = [ours, FeedForward(d_model, d_ff).to(device), *peers.values()]
         for precision, dtype in DTYPES.items():
-            # Long enough for both sides to have met, and compiled, most of the shapes.
             sides = [passes(layer.to(dtype), batches.to(dtype)) for layer in layers]
-            ours_seconds, dense_seconds, *theirs = race(*sides, seconds=2.5, rounds=8)
+            # Every side first meets, and compiles, the shapes of every batch, as it soon would in training.
+            ours_seconds, dense_seconds, *theirs = race(*sides, rounds=len(batches), warm_up=len(batches))
             work, (best, name) = (
                 f"Switch layer, {d_model} → {d_ff}, {n_experts} experts",
                 min(zip(theirs, peers, strict=True)),

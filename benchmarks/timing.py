@@ -16,9 +16,9 @@ def clock(work: Callable[[], object]) -> float:
     return perf_counter() - start
 
 
-def race(*sides: Callable[[], object], seconds: float = 1.5, rounds: int = 3) -> list[float]:
-    """Return each side's median time. The sides take turns after two warm-up calls, so they meet the same noise."""
-    for side in sides * 2:
+def race(*sides: Callable[[], object], seconds: float = 1.5, rounds: int = 3, warm_up: int = 2) -> list[float]:
+    """Return each side's median time. The sides take turns after `warm_up` calls, so they meet the same noise."""
+    for side in sides * warm_up:
         clock(side)
     laps: list[list[float]] = []
     deadline = perf_counter() + seconds
