@@ -31,6 +31,34 @@ def _add(into: ndarray, scale: float, row: ndarray) -> None:
 
 
 @kernel
+def _match(into: ndarray, matrix: ndarray, x: ndarray) -> None:
+    """Set `into` to `matrix[: len(into)] @ x`. Rows are short, so four of them share each loop."""
+    fours = len(into) // 4 * 4
+    for row in range(0, fours, 4):
+        a = b = c = d = float32(0)
+        for i in range(len(x)):
+            a += matrix[row, i] * x[i]
+            b += matrix[row + 1, i] * x[i]
+            c += matrix[row + 2, i] * x[i]
+            d += matrix[row + 3, i] * x[i]
+        into[row], into[row + 1], into[row + 2], into[row + 3] = a, b, c, d
+    for row in range(fours, len(into)):
+        into[row] = _dot(matrix[row], x)
+
+
+@kernel
+def _blend(into: ndarray, weights: ndarray, matrix: ndarray) -> None:
+    """Add `weights @ matrix[: len(weights)]` to `into`, likewise four rows at a time."""
+    fours = len(weights) // 4 * 4
+    for row in range(0, fours, 4):
+        a, b, c, d = weights[row], weights[row + 1], weights[row + 2], weights[row + 3]
+        for i in range(len(into)):
+            into[i] += a * matrix[row, i] + b * matrix[row + 1, i] + c * matrix[row + 2, i] + d * matrix[row + 3, i]
+    for row in range(fours, len(weights)):
+        _add(into, weights[row], matrix[row])
+
+
+@kernel
 def _standardize(x: ndarray) -> ndarray:
     centred = x - x.sum() / float32(len(x))
     return centred / float32(math.sqrt(_dot(centred, centred) / len(x) + 1e-5))
@@ -78,13 +106,10 @@ def attend(qkv: ndarray, slopes: ndarray, cache: ndarray, late: ndarray, now: in
                 if lagging >= 0:
                     key[i], late[row, lagging, i] = late[row, lagging, i], key[i]
                 keys[now % window, i], values[now % window, i] = key[i], qkv[row, 2, head, i]
-            query, read = qkv[row, 0, head] * float32(d_head**-0.5), y[row, head]
-            for place in range(len(scores)):
-                scores[place] = _dot(query, keys[place]) - slopes[head] * distance[place]
+            _match(scores, keys, qkv[row, 0, head] * float32(d_head**-0.5))
+            _add(scores, -slopes[head], distance)
             weights = np.exp(scores - scores.max())
-            weights /= weights.sum()
-            for place in range(len(scores)):
-                _add(read, weights[place], values[place])
+            _blend(y[row, head], weights / weights.sum(), values)
     return y.reshape(batch, heads * d_head)
 
 
