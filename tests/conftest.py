@@ -35,6 +35,14 @@ def seeded(monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="session")
 def text_file(tmp_path_factory):
     """4,000 characters of made-up sentences."""

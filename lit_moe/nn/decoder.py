@@ -16,8 +16,10 @@ from lit_moe.nn.fast_weights import FastWeightAttention
 from lit_moe.nn.feed_forward import FeedForward
 from lit_moe.nn.switch import SwitchFeedForward
 from lit_moe.nn.transformer import State, Transformer
+from lit_moe.ops.threads import launch
 
-Step = Callable[[np.ndarray], np.ndarray]
+Arrays = tuple[np.ndarray, ...]
+Step = Callable[[np.ndarray], None]
 
 # The settings that the loops handle, or that evaluation ignores. Any other, a new one too, must be at its default.
 FREE = {
@@ -25,8 +27,8 @@ FREE = {
     *("n_experts", "expert_every", "zero_init", "dropout", "activation_checkpointing", "capacity_factor"),
     *("overflow", "priority", "pass_through", "router_jitter", "expert_dropout", "induction_heads"),
 }
-# Past this many rows × d_model, torch's threaded matrix products win.
-LARGEST = 4096
+# Past this many rows × d_model, torch's matrix products catch up: they read each weight once for all rows.
+LARGEST = 8192
 
 
 def applies(net: Transformer, rows: int) -> bool:
@@ -53,58 +55,56 @@ class Decoder:
         from lit_moe.ops import decode
 
         self.kernels, self.activation = decode, decode.ACTIVATIONS.index(net.arch.activation)
-        self.embedding, self.head = _array(net.embedding.weight), _array(net.head.weight)
-        self.norm = self._norm(net.norm.weight)
-        self.branches: list[tuple[Step, Step]] = []
+        self.embedding, self.head = _arrays(net.embedding.weight, net.head.weight)
+        self.norm = _norm(net.norm.weight)
+        self.branches: list[Step] = []
         for block, past in zip(net.blocks, state, strict=True):
             assert isinstance(block, Block)
             assert past.mixer is not None
+            norm = _input(block.mixer_input, past.mixer_input)
             if isinstance(block.mixer, SoftmaxAttention):
-                mix = self._attention(block.mixer, past.mixer)
+                self.branches.append(self._attention(norm, block.mixer, past.mixer))
             else:
-                mix = self._fast_weights(block.mixer, past.mixer)
-            transform = self._feed_forward(block.feed_forward)
-            self.branches.append((self._input(block.mixer_input, past.mixer_input), mix))
-            self.branches.append((self._input(block.feed_forward_input, past.feed_forward_input), transform))
+                self.branches.append(self._fast_weights(norm, block.mixer, past.mixer))
+            norm = _input(block.feed_forward_input, past.feed_forward_input)
+            self.branches.append(self._feed_forward(norm, block.feed_forward))
 
     def __call__(self, tokens: Tensor) -> Tensor:
         """Return the logits, `[batch, vocab]`, after one more token a row, `[batch, 1]`."""
-        x = self.embedding[tokens.numpy()[:, 0]]
-        for read, branch in self.branches:
-            x += branch(read(x))
-        return torch.from_numpy(self.kernels.linear(self.norm(x), self.head))
+        x, logits = self.embedding[tokens.numpy()[:, 0]], np.empty((len(tokens), len(self.head)), np.float32)
+        for branch in self.branches:
+            branch(x)
+        launch(self.kernels.predict, len(x), x, self.norm, self.head, logits)
+        return torch.from_numpy(logits)
 
-    def _input(self, layer: BranchInput, past: Tensor | None) -> Step:
-        return self._norm(layer.norm.weight, getattr(layer.convolution, "weight", None), past)
-
-    def _norm(self, gain: Tensor, taps: Tensor | None = None, past: Tensor | None = None) -> Step:
-        if taps is None or past is None:
-            taps, past = torch.ones(1, len(gain)), torch.empty(0, 0, 0)
-        arrays = _array(gain), _array(taps), _array(past).copy()
-        return lambda x: self.kernels.branch_input(x, *arrays)
-
-    def _attention(self, layer: SoftmaxAttention, cache: Tensor) -> Step:
-        qkv, out, slopes = _array(layer.qkv.weight), _array(layer.out.weight), _array(layer.slopes[:, 0])
+    def _attention(self, norm: Arrays, layer: SoftmaxAttention, cache: Tensor) -> Step:
         keys, values = cache.unbind(dim=1)
         ring = F.pad(torch.stack([layer.offered(keys), values], dim=1), (0, 0, 0, layer.window - keys.shape[2]))
-        arrays, clock = (_array(ring), _array(keys[:, layer.plain_heads :, -1]).copy()), count(keys.shape[2])
-        linear, attend = self.kernels.linear, self.kernels.attend
-        return lambda x: linear(attend(linear(x, qkv), slopes, *arrays, next(clock)), out)
+        late, clock = keys[:, layer.plain_heads :, -1].clone(), count(keys.shape[2])
+        arrays = _arrays(layer.qkv.weight, layer.out.weight, layer.slopes[:, 0], ring, late)
+        return lambda x: launch(self.kernels.attend, len(x), x, norm, arrays, next(clock))
 
-    def _fast_weights(self, layer: FastWeightAttention, state: Tensor) -> Step:
-        qkv, beta, out = _array(layer.qkv.weight), _array(layer.beta.weight), _array(layer.out.weight)
-        memory, linear, recall = _array(state).copy(), self.kernels.linear, self.kernels.recall
-        return lambda x: linear(recall(linear(x, qkv), linear(x, beta), memory, layer.head_norm), out)
+    def _fast_weights(self, norm: Arrays, layer: FastWeightAttention, state: Tensor) -> Step:
+        arrays = _arrays(layer.qkv.weight, layer.out.weight, layer.beta.weight, state.clone())
+        return lambda x: launch(self.kernels.recall, len(x), x, norm, arrays, layer.head_norm)
 
-    def _feed_forward(self, layer: FeedForward | SwitchFeedForward) -> Step:
-        weights: tuple[Tensor, ...]
+    def _feed_forward(self, norm: Arrays, layer: FeedForward | SwitchFeedForward) -> Step:
         if isinstance(layer, SwitchFeedForward):
-            weights = layer.router.weight, layer.experts.up, layer.experts.down
+            arrays = _arrays(layer.router.weight, layer.experts.up, layer.experts.down)
         else:
-            weights = torch.zeros(1, layer.up.in_features), layer.up.weight[None], layer.down.weight[None]
-        arrays = [_array(weight) for weight in weights]
-        return lambda x: self.kernels.feed_forward(x, *arrays, self.activation)
+            arrays = _arrays(torch.zeros(1, layer.up.in_features), layer.up.weight[None], layer.down.weight[None])
+        return lambda x: launch(self.kernels.feed_forward, len(x), x, norm, arrays, self.activation)
 
 
-def _array(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().float().contiguous().numpy()
+def _input(layer: BranchInput, past: Tensor | None) -> Arrays:
+    return _norm(layer.norm.weight, getattr(layer.convolution, "weight", None), past)
+
+
+def _norm(gain: Tensor, taps: Tensor | None = None, past: Tensor | None = None) -> Arrays:
+    if taps is None or past is None:
+        taps, past = torch.ones(1, len(gain)), torch.empty(0, 0, 0)
+    return _arrays(gain, taps, past.clone())
+
+
+def _arrays(*tensors: Tensor) -> Arrays:
+    return tuple(tensor.detach().float().contiguous().numpy() for tensor in tensors)

@@ -1,6 +1,7 @@
 """Compiled loops for one token of each row, where a torch call costs more than its arithmetic.
 
-The layers in `lit_moe.nn` are their reference. Arrays are float32 and batch first; states change in place.
+The layers in `lit_moe.nn` are their reference. Arrays are float32 and batch first; states change in place. A branch
+adds its output to one row of the residual stream `x`, and `threads.launch` shares the rows among torch's threads.
 """
 
 import math
@@ -10,9 +11,10 @@ from numba import njit
 from numpy import float32, ndarray
 
 from lit_moe.ops.fast_weights.feature_maps import EPS
+from lit_moe.ops.team import on_team
 
 # Sums may be reordered, so that they vectorise. NaN and infinity keep their meaning.
-kernel = njit(cache=True, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
+kernel = njit(cache=True, nogil=True, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
 ACTIVATIONS = ("relu", "gelu", "swiglu")
 
 
@@ -25,7 +27,7 @@ def _dot(a: ndarray, b: ndarray) -> float32:
 
 
 @kernel
-def _add(into: ndarray, scale: float, row: ndarray) -> None:
+def _add(into: ndarray, scale: float | float32, row: ndarray) -> None:
     for i in range(len(into)):
         into[i] += float32(scale) * row[i]
 
@@ -65,52 +67,48 @@ def _standardize(x: ndarray) -> ndarray:
 
 
 @kernel
-def linear(x: ndarray, weight: ndarray) -> ndarray:
-    """Return `x @ weight.T`."""
-    y = np.empty((len(x), len(weight)), float32)
-    for out in range(len(weight)):
-        for row in range(len(x)):
-            y[row, out] = _dot(x[row], weight[out])
+def _linear(x: ndarray, weight: ndarray) -> ndarray:
+    y = np.empty(len(weight), float32)
+    _match(y, weight, x)
     return y
 
 
 @kernel
-def branch_input(x: ndarray, gain: ndarray, taps: ndarray, past: ndarray) -> ndarray:
-    """Return the layer norm of `x`, convolved with the inputs before it, `[batch, taps - 1, d_model]`."""
-    y = np.zeros_like(x)
-    for row in range(len(x)):
-        newer = _standardize(x[row]) * gain
-        for tap in range(len(taps) - 1, -1, -1):
-            for i in range(len(gain)):
-                y[row, i] += taps[tap, i] * newer[i]
-            for i in range(len(gain) if tap else 0):
-                newer[i], past[row, tap - 1, i] = past[row, tap - 1, i], newer[i]
+def _branch_input(row: int, x: ndarray, gain: ndarray, taps: ndarray, past: ndarray) -> ndarray:
+    """Return the layer norm of `x[row]`, convolved with the inputs before it, `[batch, taps - 1, d_model]`."""
+    y, newer = np.zeros_like(gain), _standardize(x[row]) * gain
+    for tap in range(len(taps) - 1, -1, -1):
+        for i in range(len(gain)):
+            y[i] += taps[tap, i] * newer[i]
+        for i in range(len(gain) if tap else 0):
+            newer[i], past[row, tap - 1, i] = past[row, tap - 1, i], newer[i]
     return y
 
 
 @kernel
-def attend(qkv: ndarray, slopes: ndarray, cache: ndarray, late: ndarray, now: int) -> ndarray:
+def _attend(row: int, x: ndarray, norm: tuple, layer: tuple, now: int) -> None:
     """Softmax attention. The cache is a ring, `[batch, 2, heads, window, d_head]`, and this is its token `now`.
 
     `late` holds the induction heads' keys of the token before, `[batch, induction_heads, d_head]`.
     """
-    batch, _, heads, window, d_head = cache.shape
-    qkv, y = qkv.reshape(batch, 3, heads, d_head), np.zeros((batch, heads, d_head), float32)
+    project, out, slopes, cache, late = layer
+    _, _, heads, window, d_head = cache.shape
+    z, y = _branch_input(row, x, *norm), np.zeros((heads, d_head), float32)
+    qkv = _linear(z, project).reshape(3, heads, d_head)
     distance = ((now - np.arange(min(now + 1, window))) % window).astype(float32)
     scores = np.empty_like(distance)
-    for row in range(batch):
-        for head in range(heads):
-            keys, values = cache[row, 0, head], cache[row, 1, head]
-            key, lagging = qkv[row, 1, head], head - heads + late.shape[1]
-            for i in range(d_head):
-                if lagging >= 0:
-                    key[i], late[row, lagging, i] = late[row, lagging, i], key[i]
-                keys[now % window, i], values[now % window, i] = key[i], qkv[row, 2, head, i]
-            _match(scores, keys, qkv[row, 0, head] * float32(d_head**-0.5))
-            _add(scores, -slopes[head], distance)
-            weights = np.exp(scores - scores.max())
-            _blend(y[row, head], weights / weights.sum(), values)
-    return y.reshape(batch, heads * d_head)
+    for head in range(heads):
+        keys, values = cache[row, 0, head], cache[row, 1, head]
+        key, lagging = qkv[1, head], head - heads + late.shape[1]
+        for i in range(d_head):
+            if lagging >= 0:
+                key[i], late[row, lagging, i] = late[row, lagging, i], key[i]
+            keys[now % window, i], values[now % window, i] = key[i], qkv[2, head, i]
+        _match(scores, keys, qkv[0, head] * float32(d_head**-0.5))
+        _add(scores, -slopes[head], distance)
+        weights = np.exp(scores - scores.max())
+        _blend(y[head], weights / weights.sum(), values)
+    _add(x[row], float32(1), _linear(y.ravel(), out))
 
 
 @kernel
@@ -123,41 +121,67 @@ def _dpfp(x: ndarray, features: int) -> ndarray:
 
 
 @kernel
-def recall(qkv: ndarray, beta_logits: ndarray, state: ndarray, head_norm: bool) -> ndarray:
+def _recall(row: int, x: ndarray, norm: tuple, layer: tuple, head_norm: bool) -> None:
     """DPFP and the delta rule, on the state `[batch, heads, features, d_head]`."""
-    batch, heads, features, d_head = state.shape
-    qkv, y = qkv.reshape(batch, 3, heads, d_head), np.zeros((batch, heads, d_head), float32)
-    for row in range(batch):
-        for head in range(heads):
-            memory, error, read = state[row, head], qkv[row, 2, head], y[row, head]
-            query, key = _dpfp(qkv[row, 0, head], features), _dpfp(qkv[row, 1, head], features)
-            beta, touched = 1 / (1 + math.exp(-beta_logits[row, head])), np.flatnonzero(key)
-            for feature in touched:
-                _add(error, -key[feature], memory[feature])
-            for feature in touched:
-                _add(memory[feature], beta * key[feature], error)
-            for feature in np.flatnonzero(query):
-                _add(read, query[feature], memory[feature])
-            if head_norm:
-                for i, value in enumerate(_standardize(read)):
-                    read[i] = value
-    return y.reshape(batch, heads * d_head)
+    project, out, strength, state = layer
+    _, heads, features, d_head = state.shape
+    z, y = _branch_input(row, x, *norm), np.zeros((heads, d_head), float32)
+    qkv = _linear(z, project).reshape(3, heads, d_head)
+    for head in range(heads):
+        memory, error, read = state[row, head], qkv[2, head], y[head]
+        query, key = _dpfp(qkv[0, head], features), _dpfp(qkv[1, head], features)
+        beta, touched = 1 / (1 + math.exp(-_dot(z, strength[head]))), np.flatnonzero(key)
+        for feature in touched:
+            _add(error, -key[feature], memory[feature])
+        for feature in touched:
+            _add(memory[feature], beta * key[feature], error)
+        for feature in np.flatnonzero(query):
+            _add(read, query[feature], memory[feature])
+        if head_norm:
+            for i, value in enumerate(_standardize(read)):
+                read[i] = value
+    _add(x[row], float32(1), _linear(y.ravel(), out))
 
 
 @kernel
-def feed_forward(x: ndarray, router: ndarray, up: ndarray, down: ndarray, activation: int) -> ndarray:
+def _feed_forward(row: int, x: ndarray, norm: tuple, layer: tuple, activation: int) -> None:
     """Top-1 Switch. A dense layer is the case of one expert, whose probability is 1."""
-    y, logits, d_ff = np.zeros_like(x), linear(x, router), down.shape[2]
-    for row in range(len(x)):
-        expert = logits[row].argmax()
-        hidden = linear(x[row : row + 1], up[expert])[0]
-        for i in range(d_ff):
-            if activation == 0:
-                hidden[i] = max(hidden[i], float32(0))
-            elif activation == 1:
-                hidden[i] *= (1 + math.erf(hidden[i] / math.sqrt(2))) / 2
-            else:
-                hidden[i] *= hidden[d_ff + i] / (1 + math.exp(-hidden[i]))
-        gate = 1 / np.exp(logits[row] - logits[row, expert]).sum()
-        _add(y[row], gate, linear(hidden[:d_ff].reshape(1, d_ff), down[expert])[0])
-    return y
+    router, up, down = layer
+    z, d_ff = _branch_input(row, x, *norm), down.shape[2]
+    logits = _linear(z, router)
+    expert = logits.argmax()
+    hidden = _linear(z, up[expert])
+    for i in range(d_ff):
+        if activation == 0:
+            hidden[i] = max(hidden[i], float32(0))
+        elif activation == 1:
+            hidden[i] *= (1 + math.erf(hidden[i] / math.sqrt(2))) / 2
+        else:
+            hidden[i] *= hidden[d_ff + i] / (1 + math.exp(-hidden[i]))
+    _add(x[row], 1 / np.exp(logits - logits[expert]).sum(), _linear(hidden[:d_ff], down[expert]))
+
+
+@kernel
+def _predict(row: int, x: ndarray, norm: tuple, head: ndarray, logits: ndarray) -> None:
+    _match(logits[row], head, _branch_input(row, x, *norm))
+
+
+# Each has an entry of its own, because numba cannot cache a function that is given another.
+@kernel
+def attend(openmp: int, threads: int, job: tuple) -> None:
+    on_team(openmp, threads, _attend, job)  # type: ignore[call-arg]
+
+
+@kernel
+def recall(openmp: int, threads: int, job: tuple) -> None:
+    on_team(openmp, threads, _recall, job)  # type: ignore[call-arg]
+
+
+@kernel
+def feed_forward(openmp: int, threads: int, job: tuple) -> None:
+    on_team(openmp, threads, _feed_forward, job)  # type: ignore[call-arg]
+
+
+@kernel
+def predict(openmp: int, threads: int, job: tuple) -> None:
+    on_team(openmp, threads, _predict, job)  # type: ignore[call-arg]

@@ -34,6 +34,19 @@ def test_the_compiled_loops_give_the_logits_of_the_torch_layers(settings, mixer,
     torch.testing.assert_close(logits, net(tokens).logits[:, prompt:], atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize("mixer", ["softmax", "fast_weights"])
+@torch.no_grad()
+def test_the_number_of_threads_does_not_change_the_logits(three_threads, mixer):
+    torch.manual_seed(0)
+    net, tokens = transformer(mixer=mixer).eval(), torch.randint(11, (37, 30))
+    state, logits = net(tokens[:, :5]).state, []
+    for threads in (3, 1):
+        torch.set_num_threads(threads)
+        decode = decoder.Decoder(net, state)
+        logits.append(torch.stack([decode(token) for token in tokens[:, 5:].split(1, dim=1)]))
+    assert torch.equal(*logits)
+
+
 @pytest.mark.parametrize(
     "settings",
     [{"top_k": 2}, {"shared_experts": 1}, {"bias_rate": 0.1}, {"mixer": "fast_weights", "rule": "gated_delta"}],

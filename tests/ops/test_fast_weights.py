@@ -211,14 +211,6 @@ def test_the_sum_rule_refuses_features_of_either_sign():
         apply(draw("sum", SiluL2()), SiluL2(), "auto")
 
 
-@pytest.fixture
-def three_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("heads", [1, 2, 3, 50])
 def test_the_thread_count_does_not_change_the_result(three_threads, heads):
     inputs = draw("gated", DPFP(), batch=1, time=200, heads=heads)

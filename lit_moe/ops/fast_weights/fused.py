@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_moe.errors import UserError
-from lit_moe.ops.fast_weights.threads import launch
+from lit_moe.ops.threads import launch
 
 # Values are padded to a multiple of this: one cache line, and few widths to compile for.
 LANES = 16

@@ -15,7 +15,6 @@ from numba import njit
 from numpy import uint64  # Unsigned indices skip the check for negative ones.
 
 from lit_moe.ops.fast_weights.feature_maps import EPS, LIMIT
-from lit_moe.ops.fast_weights.team import on_team
 from lit_moe.ops.fast_weights.vectors import (
     LANES,
     append,
@@ -29,6 +28,7 @@ from lit_moe.ops.fast_weights.vectors import (
     window,
     zeros,
 )
+from lit_moe.ops.team import on_team
 
 # Compiled code allocates nothing, so it need not count references (NRT).
 OPTIONS: dict = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}

@@ -17,7 +17,7 @@ _PID = os.getpid()
 def launch(work: Callable[..., None], parts: int, *args: object) -> None:
     """Do `parts` parts of compiled `work`, which calls `team.on_team`, on `torch.get_num_threads()` threads."""
     threads, job = torch.get_num_threads(), (np.array([parts], np.intp), args)
-    if parts == 1:
+    if min(parts, threads) == 1:
         work(0, 1, job)
     # OpenMP's threads do not survive a fork, and waiting for them would hang.
     elif _OPENMP and os.getpid() == _PID:
