@@ -33,7 +33,7 @@ class Run:
     folder: Path | None = None
 
     @classmethod
-    def read(cls, folder: str | os.PathLike[str]) -> "Run":
+    def read(cls, folder: str | os.PathLike[str]) -> Run:
         """Read a run folder, finished or not."""
         folder = Path(folder).expanduser()
         if not (folder / "config.yaml").is_file():
@@ -49,7 +49,7 @@ class Run:
         return cls(folder.resolve().name, config, metrics, folder)
 
     @classmethod
-    def from_wandb(cls, run: Any) -> "Run":
+    def from_wandb(cls, run: Any) -> Run:
         """Read one of `wandb.Api().runs(project)`. It has curves and settings, but no checkpoint."""
         rows = pd.DataFrame([{"trainer/global_step": None}, *run.scan_history()]).select_dtypes("number")
         steps = rows.groupby(rows.pop("trainer/global_step").rename("step")).last() if len(rows.columns) else rows[:0]

@@ -13,6 +13,7 @@ from lit_moe.errors import check_choice
 from lit_moe.models import LanguageModel
 from lit_moe.ops import Routing, route
 from lit_moe.ops.routing import OVERFLOW_POLICIES
+lazy from lit_moe.analysis.plots import tidy
 
 MAX_CHARACTERS = 2000
 FACTORS = (0.5, 0.75, 1.0, 1.25, 1.5, 2.0)
@@ -62,8 +63,6 @@ class RouterView:
     @property
     def table(self) -> Any:
         """A pandas row for each layer, token and rank of choice; `score` is the choice's probability."""
-        from lit_moe.analysis.plots import tidy
-
         routings = self.routings.values()
         columns = {"score": [routing.probs.gather(1, routing.choice).tolist() for routing in routings]}
         for name in ("choice", "expert", "slot", "overflow"):

@@ -1,5 +1,6 @@
 """The `lit-moe` command."""
 
+import atexit
 import gc
 import sys
 from importlib import import_module
@@ -38,6 +39,7 @@ def main(args: list[str] | None = None) -> None:
         if own_process:
             gc.freeze()
             gc.enable()
+            atexit.register(gc.unfreeze)  # Otherwise triton reports its frozen objects as leaks.
         getattr(module, command)(rest)
     except BrokenPipeError:
         sys.exit(141)

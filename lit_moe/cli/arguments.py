@@ -37,7 +37,7 @@ class Arguments:
     keys: set[str] = field(default_factory=set)
 
     @classmethod
-    def read(cls, typed: list[str]) -> "Arguments":
+    def read(cls, typed: list[str]) -> Arguments:
         """Read a command line, without its command."""
         self, words = cls(), iter(typed)
         for word in words:

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
+lazy import wandb
 
 from lit_moe.errors import UserError, check_choice
 
@@ -77,8 +78,6 @@ class WandbRecord(WandbLogger):
         """Open the run, with its resolved config, and with no panels for the `hidden` keys."""
         if not self.online:
             os.environ["WANDB_ERROR_REPORTING"] = "false"
-        import wandb
-
         try:
             run = self.experiment
         except wandb.Error as error:
@@ -119,8 +118,6 @@ class WandbRecord(WandbLogger):
             url = self.online and self.experiment.url
             self.experiment.finish(exit_code)
         if self._failed:
-            import wandb
-
             with self._carrying_on():  # Otherwise it tries again as Python exits, and prints a traceback.
                 wandb.teardown()
         if self.online:

@@ -6,14 +6,12 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
 from filelock import FileLock
 from platformdirs import user_cache_path
 
 from lit_moe.errors import UserError
-
-T = TypeVar("T")
 
 
 def folder(variable: str) -> Path:
@@ -26,7 +24,7 @@ def digest(*values: object) -> str:
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()
 
 
-def cached(name: str, write: Callable[[BinaryIO], object], read: Callable[[Path], T]) -> T:
+def cached[T](name: str, write: Callable[[BinaryIO], object], read: Callable[[Path], T]) -> T:
     """Read an entry, first writing it if it is missing or damaged. No reader sees a half-written one."""
     path = folder("LIT_MOE_CACHE_DIR") / "tokens" / name
     partial = path.with_suffix(".partial")

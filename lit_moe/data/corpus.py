@@ -6,6 +6,7 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import BinaryIO
+lazy from pydoc_data.topics import topics
 
 import numpy as np
 from tqdm import tqdm
@@ -20,8 +21,6 @@ CHUNK = 2**18  # Characters read at a time.
 
 def python_docs() -> Path:
     """Return a file of the language reference that ships inside Python."""
-    from pydoc_data.topics import topics
-
     text = "\n".join(topics[name] for name in sorted(topics))
     return cached(f"{digest(text)}.txt", lambda file: file.write(text.encode()), lambda path: path.resolve(strict=True))
 
@@ -79,7 +78,7 @@ class Corpus:
         characters: The distinct characters, sorted.
     """
 
-    def __init__(self, sources: str | list[str], encoding: str, held_out: "Corpus | None" = None) -> None:
+    def __init__(self, sources: str | list[str], encoding: str, held_out: Corpus | None = None) -> None:
         skipped = [path for path, _ in held_out.files] if held_out else []
         sources = [sources] if isinstance(sources, str) else sources
         self.name = ", ".join(sources)

@@ -5,6 +5,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+lazy import pooch
+
 from lit_moe.data.cache import folder
 from lit_moe.errors import UserError
 
@@ -22,8 +24,6 @@ def download() -> Path:
     with suppress(OSError):
         if hashlib.sha256(path.read_bytes()).hexdigest() == SHA256:
             return path
-
-    import pooch
 
     url = os.environ.get("LIT_MOE_CORPUS_URL") or URL
     pooch.get_logger().setLevel("WARNING")

@@ -64,7 +64,7 @@ class Tokenizer(ABC):
         """Return the plain values from which `from_state` rebuilds this tokenizer."""
 
     @staticmethod
-    def from_state(state: dict[str, Any]) -> "Tokenizer":
+    def from_state(state: dict[str, Any]) -> Tokenizer:
         """Rebuild a tokenizer. The state may be a stranger's: it names no file, address or module."""
         match state:
             case {"kind": "char", "characters": str(characters)}:
@@ -145,7 +145,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self._unknown_id = self._backend.token_to_id(name) if (name := model.get("unk_token")) else model.get("unk_id")
 
     @classmethod
-    def load(cls, source: str) -> "HuggingFaceTokenizer":
+    def load(cls, source: str) -> HuggingFaceTokenizer:
         """Read a `.json` file, or fetch a tokenizer from the Hugging Face Hub by name."""
         backend = _import_tokenizers().Tokenizer
         read = backend.from_file if Path(source).suffix == ".json" else backend.from_pretrained

@@ -39,8 +39,7 @@ class _Convolve(torch.autograd.Function):
         y = padded[:, :time] * weight[0]
         for i in range(1, len(weight)):
             y.addcmul_(padded[:, i : i + time], weight[i])
-        # Compiled by torch 2.11, a function that returns a tensor changed in place has a gradient of zero.
-        return y.clone() if torch.compiler.is_compiling() else y
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,7 @@ from lit_moe.nn.feed_forward import FeedForward
 from lit_moe.nn.switch import SwitchFeedForward
 from lit_moe.nn.transformer import State, Transformer
 from lit_moe.ops.threads import launch
+lazy from lit_moe.ops import decode
 
 Arrays = tuple[np.ndarray, ...]
 Step = Callable[[np.ndarray], None]
@@ -52,9 +53,7 @@ class Decoder:
     """Continues from `state` as `net` would in evaluation mode."""
 
     def __init__(self, net: Transformer, state: State) -> None:
-        from lit_moe.ops import decode
-
-        self.kernels, self.activation = decode, decode.ACTIVATIONS.index(net.arch.activation)
+        self.activation = decode.ACTIVATIONS.index(net.arch.activation)
         self.embedding, self.head = _arrays(net.embedding.weight, net.head.weight)
         self.norm = _norm(net.norm.weight)
         self.branches: list[Step] = []
@@ -74,7 +73,7 @@ class Decoder:
         x, logits = self.embedding[tokens.numpy()[:, 0]], np.empty((len(tokens), len(self.head)), np.float32)
         for branch in self.branches:
             branch(x)
-        launch(self.kernels.predict, len(x), x, self.norm, self.head, logits)
+        launch(decode.predict, len(x), x, self.norm, self.head, logits)
         return torch.from_numpy(logits)
 
     def _attention(self, norm: Arrays, layer: SoftmaxAttention, cache: Tensor) -> Step:
@@ -82,18 +81,18 @@ class Decoder:
         ring = F.pad(torch.stack([layer.offered(keys), values], dim=1), (0, 0, 0, layer.window - keys.shape[2]))
         late, clock = keys[:, layer.plain_heads :, -1].clone(), count(keys.shape[2])
         arrays = _arrays(layer.qkv.weight, layer.out.weight, layer.slopes[:, 0], ring, late)
-        return lambda x: launch(self.kernels.attend, len(x), x, norm, arrays, next(clock))
+        return lambda x: launch(decode.attend, len(x), x, norm, arrays, next(clock))
 
     def _fast_weights(self, norm: Arrays, layer: FastWeightAttention, state: Tensor) -> Step:
         arrays = _arrays(layer.qkv.weight, layer.out.weight, layer.beta.weight, state.clone())
-        return lambda x: launch(self.kernels.recall, len(x), x, norm, arrays, layer.head_norm)
+        return lambda x: launch(decode.recall, len(x), x, norm, arrays, layer.head_norm)
 
     def _feed_forward(self, norm: Arrays, layer: FeedForward | SwitchFeedForward) -> Step:
         if isinstance(layer, SwitchFeedForward):
             arrays = _arrays(layer.router.weight, layer.experts.up, layer.experts.down)
         else:
             arrays = _arrays(torch.zeros(1, layer.up.in_features), layer.up.weight[None], layer.down.weight[None])
-        return lambda x: launch(self.kernels.feed_forward, len(x), x, norm, arrays, self.activation)
+        return lambda x: launch(decode.feed_forward, len(x), x, norm, arrays, self.activation)
 
 
 def _input(layer: BranchInput, past: Tensor | None) -> Arrays:

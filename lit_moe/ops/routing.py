@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lit_moe.errors import check_choice, check_positive, check_range
+lazy from lit_moe.ops.reroute import reroute
 
 OVERFLOW_POLICIES = ("none", "drop", "reroute", "pad")
 
@@ -63,8 +64,6 @@ def route(
     choice = _best(scores, top_k)
 
     if overflow == "reroute":
-        from lit_moe.ops.reroute import reroute
-
         expert, slot = reroute(scores, choice, room, order)
         over = expert != choice
     else:

@@ -14,12 +14,15 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.optim import Optimizer
+lazy from torch.distributed.fsdp import fully_shard
+lazy from torch.distributed.tensor import DTensor, Shard
 
 from lit_moe.errors import UserError, check_range
 from lit_moe.nn import Architecture, Experts, Transformer
 from lit_moe.ops.precision import PRECISIONS
 from lit_moe.parallel.scheduling import claim_core
 from lit_moe.parallel.shards import first_row, is_sharded, local, whole
+lazy from lit_moe.parallel.experts import ShardedExperts
 
 USE_INSTEAD = "Use ddp, or one of the presets fsdp and expert_parallel (lit_moe.parallel.FullySharded, ExpertParallel)."
 NOT_SHARDABLE = "Sharding is for language models: use ddp."
@@ -95,8 +98,6 @@ class FullySharded(Sharded):
     """FSDP2: every weight, gradient and optimizer state is split, and a block's weights are joined while it runs."""
 
     def shard(self, net: Transformer) -> None:
-        from torch.distributed.fsdp import fully_shard
-
         # A block's router scores and state are views, but nothing writes to them.
         warnings.filterwarnings("ignore", message=r"FSDP2-wrapped module \(FSDP(Block|Transformer)\) returned a view")
         mesh = init_device_mesh(self.root_device.type, (self.world_size,))
@@ -148,10 +149,6 @@ class ExpertParallel(Sharded):
             )
 
     def shard(self, net: Transformer) -> None:
-        from torch.distributed.tensor import DTensor, Shard
-
-        from lit_moe.parallel.experts import ShardedExperts
-
         group = self.mesh["experts"]
         for switch in net.switches.values():
             blank = switch.experts.up.is_meta

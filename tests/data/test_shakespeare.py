@@ -1,5 +1,4 @@
 import hashlib
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -39,7 +38,7 @@ def mirror(tmp_path, monkeypatch):
 def test_it_downloads_once_and_keeps_tokens_elsewhere(mirror, tmp_path, monkeypatch):
     mirror("good")
     assert download().read_bytes() == BODY
-    monkeypatch.setitem(sys.modules, "pooch", None)
+    monkeypatch.setattr("lit_moe.data.shakespeare.pooch", None)
     TextDataModule().setup()
     assert list(tmp_path.iterdir()) == [tmp_path / "tiny_shakespeare.txt"]
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lit_moe.errors import UserError
 from lit_moe.ops.threads import launch
+lazy from lit_moe.ops.fast_weights import kernel
 
 # Values are padded to a multiple of this: one cache line, and few widths to compile for.
 LANES = 16
@@ -44,8 +45,6 @@ def _outputs(inputs: Sequence[Tensor], nu: int) -> tuple[Tensor, Tensor, Tensor]
 
 
 def _forward(inputs: Sequence[Tensor], nu: int) -> tuple[Tensor, Tensor, Tensor]:
-    from lit_moe.ops.fast_weights import kernel
-
     arrays, outputs = _arrays(*inputs), _outputs(inputs, nu)
     parts, blocks, lists = _plan(arrays[0], arrays[2], nu)
     launch(kernel.forward, parts, blocks, nu, arrays, _arrays(*outputs), lists)
@@ -53,8 +52,6 @@ def _forward(inputs: Sequence[Tensor], nu: int) -> tuple[Tensor, Tensor, Tensor]
 
 
 def _backward(inputs: Sequence[Tensor], nu: int, errors: Tensor, dy: Tensor, dfinal: Tensor) -> list[Tensor]:
-    from lit_moe.ops.fast_weights import kernel
-
     q, _, v, *_ = arrays = _arrays(*inputs)
     upstream, gradients = _arrays(errors, dy.contiguous(), dfinal.contiguous()), [torch.empty_like(x) for x in inputs]
     parts, blocks, lists = _plan(q, v, nu)

@@ -120,7 +120,7 @@ def where(_, mask, number, x):
 
     def build(context, builder, signature, args):
         parts = (_blocks(context, builder, arg, kind, x) for arg, kind in zip(args, signature.args, strict=True))
-        return pack_array(builder, list(map(builder.select, *parts)))
+        return pack_array(builder, list(map(builder.select, *parts, strict=True)))
 
     return x(mask, number, x), build
 
