@@ -64,7 +64,8 @@ def route(
     choice = _best(scores, top_k)
 
     if overflow == "reroute":
-        expert, slot = reroute(scores, choice, room, order)
+        # The lambda hides the lazy import too, or `torch.compile` would trace numba as it loads.
+        expert, slot = torch.compiler.disable(lambda: reroute(scores, choice, room, order))()
         over = expert != choice
     else:
         expert, slot = choice, queue_position(choice, n_experts, order)

@@ -136,6 +136,17 @@ def test_compile_traces_a_model_with_no_graph_break(name):
     torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
 
 
+def test_compile_leaves_the_reroute_loop_alone():
+    code = """
+import torch
+from lit_moe.nn import SwitchFeedForward
+layer, x = SwitchFeedForward(8, 8, 4, capacity_factor=1, overflow="reroute"), torch.randn(32, 8)
+torch.testing.assert_close(torch.compile(layer, backend="aot_eager")(x).output, layer(x).output)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_the_layers_import_without_lightning():
     code = "import sys, lit_moe.nn, lit_moe.ops; sys.exit(bool({'lightning', 'wandb', 'numba'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
