@@ -123,7 +123,9 @@ def _import_tokenizers() -> ModuleType:
     try:
         import tokenizers
     except ImportError as error:
-        raise UserError("A Hugging Face tokenizer needs one more package: pip install tokenizers") from error
+        raise UserError("A Hugging Face tokenizer needs one more package: pip install 'tokenizers<1'") from error
+    if not tokenizers.__version__.startswith("0."):
+        raise UserError(f"tokenizers {tokenizers.__version__} is not supported: pip install 'tokenizers<1'")
     return tokenizers
 
 

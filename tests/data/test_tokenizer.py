@@ -16,6 +16,12 @@ def library():
     return pytest.importorskip("tokenizers")
 
 
+def test_version_1_of_the_library_is_refused_with_the_fix(library, monkeypatch):
+    monkeypatch.setattr(library, "__version__", "1.0.1")
+    with pytest.raises(UserError, match="pip install 'tokenizers<1'"):
+        HuggingFaceTokenizer("{}")
+
+
 @given(st.text(st.characters(exclude_characters="\r\ufeff")))
 def test_characters_of_any_script_round_trip(text):
     tokenizer = CharTokenizer(text)
