@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import stat
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -46,7 +47,9 @@ def find_files(source: str, held_out: Collection[Path] = ()) -> list[Path]:
         folders[:] = [name for name in folders if not name.startswith(".")]
         files += [Path(parent, name) for name in names if not name.startswith(".")]
     skipped = {path.resolve() for path in held_out}
-    files = [file for file in files if file.is_file() and not (skipped and file.resolve() in skipped)]
+    # `is_file` would pass over a file that cannot be reached, and training would lack its text.
+    files = [file for file in files if stat.S_ISREG(file.stat().st_mode)]
+    files = [file for file in files if not (skipped and file.resolve() in skipped)]
     return sorted(files, key=lambda file: file.parts)  # By parts, because Windows compares paths without case.
 
 

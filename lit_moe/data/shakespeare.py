@@ -35,7 +35,7 @@ def download() -> Path:
             cause = type(error).__name__ if error.response is None else f"HTTP {error.response.status_code}"
         else:
             cause = f"cannot write to {path.parent}" if isinstance(error, OSError) else "wrong checksum"
-        damaged = " (the file there now has the wrong checksum)" if os.path.isfile(path) else ""  # noqa: PTH113
+        damaged = " (the file there now has the wrong checksum)" if path.is_file() else ""
         raise CorpusUnavailable(
             f"Could not download tiny Shakespeare from {url} ({cause}).\n"
             f"Save it as {path}{damaged}, set LIT_MOE_DATA_DIR to a folder that holds it, "

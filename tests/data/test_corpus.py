@@ -47,6 +47,13 @@ def test_a_folder_is_read_in_order_of_name_without_hidden_files(write, tmp_path)
     assert read(tmp_path / "c.md", tmp_path / "b") == "32"
 
 
+def test_a_file_in_a_folder_that_cannot_be_reached_is_named(write, tmp_path):
+    write("here", "a.txt")
+    (tmp_path / "b.txt").symlink_to(tmp_path / "unmounted" / "b.txt")
+    with pytest.raises((UserError, OSError), match=r"b\.txt"):
+        read(tmp_path)
+
+
 def test_a_missing_path_is_named_with_the_alternatives(tmp_path):
     with pytest.raises(UserError, match=r"nothing\.txt.*python_docs"):
         read(tmp_path / "nothing.txt")
