@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import fields
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -16,11 +17,12 @@ from lit_moe.nn.fast_weights import FastWeightAttention
 from lit_moe.nn.feed_forward import FeedForward
 from lit_moe.nn.switch import SwitchFeedForward
 from lit_moe.nn.transformer import State, Transformer
-from lit_moe.ops.threads import launch
+from lit_moe.ops import threads
 lazy from lit_moe.ops import decode
 
 Arrays = tuple[np.ndarray, ...]
 Step = Callable[[np.ndarray], None]
+launch = partial(threads.launch, brief=True)
 
 # The settings that the loops handle, or that evaluation ignores. Any other, a new one too, must be at its default.
 FREE = {

@@ -15,6 +15,7 @@ def on_team(typing, openmp, threads, function, job):
     """With `job` = `(left, args)`, call `function(part, *args)` once for each part below `left[0]`.
 
     The parts are shared among `threads` if `openmp` is the address of `GOMP_parallel`, and done here if it is 0.
+    An exception cannot leave a thread, so a part that raises one sets `left[1]`.
     """
     signature = function.get_call_type(typing, (types.intp, *job[1]), {})
 
@@ -32,7 +33,10 @@ def on_team(typing, openmp, threads, function, job):
         part = builder.sub(builder.atomic_rmw("sub", left, intp_t(1), "monotonic"), intp_t(1))
         with builder.if_then(builder.icmp_signed("<", part, intp_t(0))):
             builder.ret_void()
-        context.call_internal_no_propagate(builder, compiled.fndesc, signature, [part, *unpack_tuple(builder, args)])
+        values = [part, *unpack_tuple(builder, args)]
+        status, _ = context.call_internal_no_propagate(builder, compiled.fndesc, signature, values)
+        with builder.if_then(status.is_error, likely=False):
+            builder.store(intp_t(1), builder.gep(left, [intp_t(1)]))
         builder.branch(draw)
         return task
 

@@ -14,14 +14,20 @@ _OPENMP = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0
 _PID = os.getpid()
 
 
-def launch(work: Callable[..., None], parts: int, *args: object) -> None:
-    """Do `parts` parts of compiled `work`, which calls `team.on_team`, on `torch.get_num_threads()` threads."""
-    threads, job = torch.get_num_threads(), (np.array([parts], np.intp), args)
-    if min(parts, threads) == 1:
-        work(0, 1, job)
+def launch(work: Callable[..., None], parts: int, *args: object, brief: bool = False) -> None:
+    """Do `parts` parts of compiled `work`, which calls `team.on_team`, on `torch.get_num_threads()` threads.
+
+    `brief` work is not worth starting threads for, so it stays on this one where OpenMP's are not to be had.
+    """
+    threads, job = torch.get_num_threads(), (np.array([parts, 0], np.intp), args)
     # OpenMP's threads do not survive a fork, and waiting for them would hang.
-    elif _OPENMP and os.getpid() == _PID:
-        work(_OPENMP, threads, job)
+    openmp = _OPENMP if os.getpid() == _PID else None
+    if min(parts, threads) == 1 or (brief and not openmp):
+        work(0, 1, job)
+    elif openmp:
+        work(openmp, threads, job)
     else:
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(lambda _: work(0, 1, job), range(parts)))
+    if job[0][1]:
+        raise RuntimeError(f"The compiled {work.__name__} failed: memory ran out, or the arrays' shapes do not match.")

@@ -47,6 +47,16 @@ def test_the_number_of_threads_does_not_change_the_logits(three_threads, mixer):
     assert torch.equal(*logits)
 
 
+@pytest.mark.parametrize("rows", [1, 5])
+@torch.no_grad()
+def test_an_error_inside_the_loops_is_raised(three_threads, rows):
+    net, tokens = transformer().eval(), torch.randint(11, (rows, 3))
+    state, qkv = net(tokens).state, net.blocks[0].mixer.qkv
+    qkv.weight.data = qkv.weight.data[:-1]
+    with pytest.raises(RuntimeError, match="compiled attend failed"):
+        decoder.Decoder(net, state)(tokens[:, :1])
+
+
 @pytest.mark.parametrize(
     "settings",
     [{"top_k": 2}, {"shared_experts": 1}, {"bias_rate": 0.1}, {"mixer": "fast_weights", "rule": "gated_delta"}],
