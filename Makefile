@@ -37,8 +37,9 @@ peers: $(VENV)/.peers
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@echo "Installing into $(VENV) ..."
-	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 15) and 'Python 3.15 or later is needed: set PYTHON.')"
 	@$(PYTHON) -m venv $(VENV)
+	@$(BIN)/python -c "import sys; sys.exit(sys.version_info < (3, 15) and \
+		'$(VENV) has a Python before 3.15. Delete it, and set PYTHON if python3 is that old.')"
 	@$(PIP) --editable .
 	@touch $@
 
