@@ -1,7 +1,7 @@
-# A small Switch transformer that trains in well under a minute.
+# A small Switch transformer that trains in under a minute, even in float32 on two cores.
 model:
   class_path: SwitchLM
   init_args: {n_layers: 2}
 trainer:
-  max_steps: 600
-  val_check_interval: 150
+  max_steps: 400
+  val_check_interval: 100
