@@ -11,7 +11,7 @@ import torch
 from lightning import Callback, Trainer
 
 from benchmarks.commands import Fit, fit, row
-from benchmarks.training import NO_VALIDATION, PRECISION_FLAGS, default_precision
+from benchmarks.training import NO_VALIDATION, PRECISION_FLAGS, precisions
 from lit_moe.parallel.shards import local
 
 TARGETS = {"ddp": 1.7, "expert_parallel": 1.5}
@@ -42,7 +42,7 @@ def rows() -> Iterator[dict[str, Any]]:
     """Yield each strategy's seconds per token on two ranks, beside one rank's."""
     flags = [f"--data.batch_size={BATCH}", f"--data.seq_len={SEQ_LEN}"]
     flags += [f"--trainer.max_steps={STEPS}", f"--trainer.log_every_n_steps={WINDOW}"]
-    for precision in dict.fromkeys([default_precision("cpu"), "float32"]):
+    for precision in precisions("cpu"):
         alone = train(None, *flags, PRECISION_FLAGS[precision]).step_seconds / (BATCH * SEQ_LEN)
         for preset, target in TARGETS.items():
             seconds = train(preset, *flags, PRECISION_FLAGS[precision]).step_seconds / (2 * BATCH * SEQ_LEN)

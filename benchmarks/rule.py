@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.timing import race
+from benchmarks.training import precisions
 from lit_moe.nn.fast_weights import FEATURE_MAPS
 from lit_moe.ops.fast_weights import DPFP, FeatureMap, delta_rule, sum_rule
 
@@ -120,7 +121,8 @@ def measure(device: str, name: str, nu: int, rule: str, shape: tuple[int, ...], 
 def rows(device: str) -> Iterator[dict[str, Any]]:
     """Yield one row of the speed table per case."""
     for name, nu, rule, shape, precision, target in CASES[device]:
-        yield measure(device, name, nu, rule, shape, precision) | {"target": float(target)}
+        if precision in precisions(device):
+            yield measure(device, name, nu, rule, shape, precision) | {"target": float(target)}
 
 
 def peak_bytes(work: Callable[[], object]) -> int:

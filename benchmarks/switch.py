@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from benchmarks.commands import row
 from benchmarks.timing import race
+from benchmarks.training import precisions
 from lit_moe.nn import FeedForward, SwitchFeedForward
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
@@ -89,7 +90,8 @@ def rows(device: str) -> Iterator[dict]:
             expected = output(twin.to(device), batches[0])
             torch.testing.assert_close(output(ours.to(device), batches[0]), expected, atol=1e-4, rtol=1e-4)
         layers = [ours, FeedForward(d_model, d_ff).to(device), *peers.values()]
-        for precision, dtype in DTYPES.items():
+        for precision in precisions(device):
+            dtype = DTYPES[precision]
             sides = [passes(layer.to(dtype), batches.to(dtype)) for layer in layers]
             # Every side first meets, and compiles, the shapes of every batch, as it soon would in training.
             ours_seconds, dense_seconds, *theirs = race(*sides, rounds=len(batches), warm_up=len(batches))

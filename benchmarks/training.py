@@ -17,6 +17,11 @@ def default_precision(device: str) -> str:
     return "bfloat16" if has_native_bfloat16(device) else "float32"
 
 
+def precisions(device: str) -> list[str]:
+    """Return the precisions worth timing here. Emulated bfloat16 would take many minutes, and nobody trains in it."""
+    return ["float32", "bfloat16"] if has_native_bfloat16(device) else ["float32"]
+
+
 def peer(*args: str) -> tuple[dict[str, float], float, int]:
     """Return a peer's result, and its process's time and peak memory."""
     process = python("-m", "benchmarks.peers", args[0], str(download()), *args[1:])
