@@ -49,7 +49,8 @@ def parts(results: dict[str, Any]) -> Iterator[str]:
             for r in races
             if r["precision"] == precision
         ]
-        yield table(f"Speed in {precision}", "Work | Against | Theirs | Ours | Ratio | Target", rows)
+        if rows:
+            yield table(f"Speed in {precision}", "Work | Against | Theirs | Ours | Ratio | Target", rows)
     if rows := [r for r in races if "our_bytes" in r]:
         sizes = [
             (r["work"], r["precision"], f"{r['peer_bytes'] / 1e6:,.0f}", f"{r['our_bytes'] / 1e6:,.0f}") for r in rows
@@ -116,7 +117,8 @@ def speed_plot(results: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(7.5, 3.9), layout="constrained")
     axes = figure.subplots()
     for precision, colour in [("bfloat16", BLUE), ("float32", ORANGE)]:
-        places = [i for i, r in enumerate(rows) if r["precision"] == precision]
+        if not (places := [i for i, r in enumerate(rows) if r["precision"] == precision]):
+            continue
         bars = axes.barh(places, [ratio(rows[i]) for i in places], color=colour, label=f"ours in {precision}")
         axes.bar_label(bars, fmt="%.1f×", padding=3)
     axes.set_yticks(range(len(rows)), [f"{r['work'].replace('`', '')}\nagainst {r['peer']}" for r in rows], fontsize=8)

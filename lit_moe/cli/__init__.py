@@ -39,7 +39,8 @@ def main(args: list[str] | None = None) -> None:
         if own_process:
             gc.freeze()
             gc.enable()
-            atexit.register(gc.unfreeze)  # Otherwise triton reports its frozen objects as leaks.
+            if "triton" in sys.modules:  # It would report frozen objects as leaks. Collecting them takes a second.
+                atexit.register(gc.unfreeze)
         getattr(module, command)(rest)
     except BrokenPipeError:
         sys.exit(141)
