@@ -19,7 +19,7 @@ def default_precision(device: str) -> str:
 
 def precisions(device: str) -> list[str]:
     """Return the precisions worth timing here. Emulated bfloat16 would take many minutes, and nobody trains in it."""
-    return ["float32", "bfloat16"] if has_native_bfloat16(device) else ["float32"]
+    return list(dict.fromkeys(["float32", default_precision(device)]))
 
 
 def peer(*args: str) -> tuple[dict[str, float], float, int]:
@@ -40,7 +40,7 @@ def steps(device: str) -> Iterator[dict]:
         work = f"`fit` step, `{preset}`" + (f", {experts} experts" if experts else "")
         flags = [f"--config={preset}", f"--model.n_experts={experts}", f"--trainer.accelerator={device}"]
         flags += [f"--trainer.max_steps={2 * count}", f"--trainer.log_every_n_steps={max(1, count // 3)}"]
-        their_seconds, ours = [], {default_precision(device): [], "float32": []}
+        their_seconds, ours = [], {precision: [] for precision in reversed(precisions(device))}
         for _ in range(rounds):  # In turns, because the machine's speed drifts.
             theirs, _, their_bytes = peer("labml", device, str(count), str(experts))
             their_seconds.append(theirs["step_seconds"])

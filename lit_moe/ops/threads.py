@@ -19,7 +19,8 @@ def launch(work: Callable[..., None], parts: int, *args: object, brief: bool = F
 
     `brief` work is not worth starting threads for, so it stays on this one where OpenMP's are not to be had.
     """
-    threads, job = torch.get_num_threads(), (np.array([parts, 0], np.intp), args)
+    left = np.array([parts, 0], np.intp)  # The parts still to do, and whether one has failed.
+    threads, job = torch.get_num_threads(), (left, args)
     # OpenMP's threads do not survive a fork, and waiting for them would hang.
     openmp = _OPENMP if os.getpid() == _PID else None
     if min(parts, threads) == 1 or (brief and not openmp):
@@ -29,5 +30,5 @@ def launch(work: Callable[..., None], parts: int, *args: object, brief: bool = F
     else:
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(lambda _: work(0, 1, job), range(parts)))
-    if job[0][1]:
+    if left[1]:
         raise RuntimeError(f"The compiled {work.__name__} failed: memory ran out, or the arrays' shapes do not match.")
